@@ -1,0 +1,1 @@
+"""Measures mcpplatform against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,13 @@
+"""What the command line asked for."""
+
+from dataclasses import dataclass
+
+OURS = "ours"
+SERVERS = (OURS, "django-mcpz", "sdk", "fastmcp", "dbos")
+
+
+@dataclass(frozen=True)
+class Options:
+    seconds: int
+    repeat: int
+    servers: frozenset[str]

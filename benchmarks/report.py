@@ -1,0 +1,45 @@
+"""Prints figures as they arrive, and remembers what went wrong."""
+
+
+class InvalidRun(Exception):
+    """The server did not do the work that was asked for, so its figure would mean nothing."""
+
+
+class Report:
+    def __init__(self) -> None:
+        self._problems: list[str] = []
+
+    def line(self, text: str) -> None:
+        print(text, flush=True)
+
+    def row(self, label: str, text: str) -> None:
+        self.line(f"  {label:<42} {text}")
+
+    def ratio(
+        self, label: str, ours: float | None, peer: float | None, at_least: float | None = None
+    ) -> None:
+        """Prints nothing when either side was left out of the run."""
+        if ours is None or peer is None:
+            return
+        figure = f"{ours / peer:8.2f} x"
+        if at_least is None:
+            self.row(label, figure)
+        else:
+            self._judge(label, figure, f"at least {at_least:g} x", ours / peer >= at_least)
+
+    def limit(self, label: str, value: float, unit: str, at_most: float) -> None:
+        self._judge(label, f"{value:8.2f} {unit}", f"at most {at_most:g} {unit}", value <= at_most)
+
+    def fail(self, scenario: str, error: InvalidRun) -> None:
+        self.line(f"  FAILED: {error}")
+        self._problems.append(f"failed: {scenario}")
+
+    def conclude(self) -> int:
+        if self._problems:
+            self.line("\n" + "\n".join(self._problems))
+        return 1 if self._problems else 0
+
+    def _judge(self, label: str, figure: str, target: str, met: bool) -> None:
+        self.row(label, f"{figure:<12} target {target}: {'met' if met else 'MISSED'}")
+        if not met:
+            self._problems.append(f"missed: {label}")

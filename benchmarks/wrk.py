@@ -1,0 +1,102 @@
+"""One round of checked load."""
+
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.report import InvalidRun
+from benchmarks.servers import Server
+from tests.support.wire import TASKS, Json, Wire
+
+SCRIPT = Path(__file__).with_name("load.lua")
+CONNECTIONS = 32
+REPLY_TIMEOUT = "30s"
+# No operand comes near a sum, so a reply cannot pass by echoing its request.
+ADDEND = 5 * 10**12
+# Each round has its own range of operands: a repeated call would be deduplicated, not run.
+_first_operands = itertools.count(10**12, 10**8)
+
+
+@dataclass(frozen=True)
+class Round:
+    calls: int
+    seconds: float
+    p99_ms: float
+
+    @property
+    def rate(self) -> float:
+        return self.calls / self.seconds
+
+
+def add(server: Server, tool: str, seconds: int) -> Round:
+    params = {"name": tool, "arguments": {"a": "#", "b": ADDEND}}
+    return _run("sum", server, _template(server, "tools/call", params, {}), seconds)
+
+
+def create_tasks(server: Server, seconds: int) -> tuple[Round, list[str]]:
+    template = _template(server, "tools/call", {"name": "stamp", "arguments": {"n": "#"}}, TASKS)
+    with tempfile.NamedTemporaryFile("r") as task_file:
+        measured = _run("create", server, template, seconds, task_file.name)
+        return measured, task_file.read().splitlines()
+
+
+def get_tasks(server: Server, task_ids: Sequence[str], seconds: int) -> Round:
+    template = _template(server, "tasks/get", {"taskId": "@"}, TASKS)
+    with tempfile.NamedTemporaryFile("w") as task_file:
+        print(*task_ids, sep="\n", file=task_file, flush=True)
+        return _run("poll", server, template, seconds, task_file.name)
+
+
+def request_head(server: Server, headers: Mapping[str, str]) -> str:
+    """The request line and headers, leaving Content-Length and the blank line to the caller."""
+    fields = {"Host": server.web.url.removeprefix("http://"), **headers}
+    return "POST /mcp HTTP/1.1\r\n" + "".join(f"{k}: {v}\r\n" for k, v in fields.items())
+
+
+def _template(
+    server: Server, method: str, params: Mapping[str, Any], capabilities: Json
+) -> dict[str, str]:
+    """In `params`, "@" is the varying value as a string, and "#" is the same as a number."""
+    with Wire(server.web.url, server.key, capabilities) as wire:
+        headers, body = wire.parts(method, params)
+    body["id"] = "@" if method == "tasks/get" else "#"
+    content = json.dumps(body, separators=(",", ":")).replace('"#"', "@")
+    return {"LOAD_HEAD": request_head(server, headers), "LOAD_BODY": content}
+
+
+def _run(
+    mode: str, server: Server, template: Mapping[str, str], seconds: int, task_file: str = ""
+) -> Round:
+    if shutil.which("wrk") is None:
+        raise InvalidRun("This scenario needs wrk. Install it.")
+    settings = {
+        "LOAD_MODE": mode,
+        "LOAD_ADDEND": str(ADDEND),
+        "LOAD_FIRST": str(next(_first_operands)),
+        "LOAD_TASK_FILE": task_file,
+    }
+    load = ["-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout", REPLY_TIMEOUT]
+    done = subprocess.run(
+        ["wrk", *load, "--script", SCRIPT, server.web.url],
+        env={**os.environ, **settings, **template},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    figures, _, example = done.stdout.partition("RESULT ")[2].partition("\n")
+    if done.returncode or not figures:
+        raise InvalidRun(f"wrk did not finish:\n{done.stdout}{done.stderr}")
+    calls, microseconds, p99, wrong, socket_errors = map(int, figures.split())
+    if wrong or socket_errors or not calls:
+        raise InvalidRun(
+            f"{calls} replies, {wrong} wrong, {socket_errors} socket errors. {example}\n"
+            f"{server.web.log[-2000:]}"
+        )
+    return Round(calls, microseconds / 1e6, p99 / 1e3)
