@@ -1,0 +1,12 @@
+from django.contrib.auth.models import User
+
+from apps.access.models import AuditEvent
+from apps.protocol.wire import Json
+
+
+def record(
+    action: str, subject: str, *, by: User | str | None, team: str = "", **detail: Json
+) -> None:
+    """Call it inside the change's own transaction. `by=None` is the platform or its shell."""
+    actor = by.username if isinstance(by, User) else by or ""
+    AuditEvent.objects.create(actor=actor, action=action, subject=subject, team=team, detail=detail)

@@ -1,0 +1,114 @@
+"""From a credential to a caller, through a cache that any change of access empties."""
+
+import math
+import time
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import NamedTuple
+
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+
+from apps.access import changes, keys
+from apps.access.models import Grant, Key, Membership, Scope
+from apps.authoring import Caller
+from apps.events import bus
+from apps.runtime import clock
+
+ANONYMOUS = "anonymous"
+MAX_CACHED = 50_000
+# Bounds the reach of a change made behind the models' back, by SQL.
+MAX_AGE = 60.0
+
+
+class Identity(NamedTuple):
+    caller: Caller
+    expires: float  # A timestamp of `clock`.
+    stale_at: float
+
+
+_cache: dict[object, Identity] = {}
+
+
+def cached(credential: object) -> Identity | None:
+    """Never touches the database, so it is safe on the event loop."""
+    identity = _cache.get(credential)
+    moment = time.monotonic()
+    if identity is None or moment >= changes.trusted_until or moment >= identity.stale_at:
+        return None
+    return identity if clock.timestamp() < identity.expires else None
+
+
+def for_token(token: bytes) -> Identity | None:
+    def load() -> Identity | None:
+        key = _usable_keys().filter(digest=keys.digest(token)).first()
+        if key is None or (key.expires_at and key.expires_at <= clock.now()):
+            return None
+        expires = key.expires_at.timestamp() if key.expires_at else math.inf
+        return _identity(key.user, f"key:{key.prefix}", key.scopes, expires)
+
+    return _through_cache(token, load)
+
+
+def for_anonymous(username: str) -> Identity | None:
+    def load() -> Identity | None:
+        user = User.objects.filter(username=username, is_active=True).first()
+        return _identity(user, ANONYMOUS, [Scope.MCP]) if user else None
+
+    return _through_cache(username, load)
+
+
+def for_run(user_id: int, credential: str) -> Caller | None:
+    """The caller as they stand now. Revoking a key stops its runs; its expiry does not."""
+
+    def load() -> Identity | None:
+        kind, _, prefix = credential.partition(":")
+        if kind == "key":
+            key = _usable_keys().filter(prefix=prefix, user_id=user_id).first()
+            return _identity(key.user, credential, key.scopes) if key else None
+        user = User.objects.filter(id=user_id, is_active=True).first()
+        return _identity(user, credential, [Scope.MCP]) if user else None
+
+    identity = _through_cache((user_id, credential), load)
+    return identity.caller if identity else None
+
+
+def _usable_keys() -> QuerySet[Key]:
+    return Key.objects.filter(revoked_at=None, user__is_active=True).select_related("user")
+
+
+def _through_cache(credential: object, load: Callable[[], Identity | None]) -> Identity | None:
+    changes.poll_if_stale()
+    if identity := cached(credential):
+        return identity
+    # A change during the load replaces the dict, so that what was read is not kept.
+    cache = _cache
+    if identity := load():
+        if len(cache) >= MAX_CACHED:
+            cache.clear()
+        cache[credential] = identity
+    return identity
+
+
+def _identity(
+    user: User, credential: str, scopes: list[str], expires: float = math.inf
+) -> Identity:
+    teams = dict(Membership.objects.filter(user=user).values_list("team__name", "role"))
+    granted = Grant.objects.filter(Q(user=user) | Q(team__name__in=list(teams)))
+    caller = Caller(
+        user_id=user.pk,
+        username=user.username,
+        teams=MappingProxyType(teams),
+        grants=frozenset(granted.values_list("toolset", flat=True)),
+        scopes=frozenset([*scopes, Scope.API] if Scope.OPERATE in scopes else scopes),
+        credential=credential,
+    )
+    return Identity(caller, expires, time.monotonic() + MAX_AGE)
+
+
+def _forget(_: object) -> None:
+    global _cache
+    _cache = {}
+
+
+bus.subscribe(changes.TOPIC, _forget)

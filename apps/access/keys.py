@@ -1,0 +1,65 @@
+"""Making and revoking bearer keys."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable
+from datetime import datetime
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q
+
+from apps.access import audit
+from apps.access.errors import InvalidChange
+from apps.access.models import Key, Scope
+from apps.runtime import clock
+
+MAX_LABEL = 100
+
+
+def digest(token: bytes) -> str:
+    # 192 random bits need no slow hash.
+    return hashlib.sha256(token).hexdigest()
+
+
+@transaction.atomic
+def create(
+    user: User,
+    scopes: Iterable[str] = (Scope.MCP,),
+    *,
+    expires_at: datetime | None = None,
+    label: str = "",
+    by: User | None = None,
+) -> str:
+    """Returns the key, which cannot be recovered afterwards."""
+    wanted = sorted({str(scope) for scope in scopes})
+    if not wanted or not set(wanted) <= set(Scope.values):
+        raise InvalidChange(f"A key needs one or more of the scopes {', '.join(Scope.values)}.")
+    if expires_at and expires_at <= clock.now():
+        raise InvalidChange("That expiry is already past.")
+    if len(label) > MAX_LABEL or not label.isprintable():
+        raise InvalidChange(f"A label is one line of at most {MAX_LABEL} characters.")
+    prefix = f"mcp_{secrets.token_hex(6)}"
+    token = f"{prefix}_{secrets.token_hex(24)}"
+    key = Key(user=user, label=label, prefix=prefix, scopes=wanted, expires_at=expires_at)
+    key.digest = digest(token.encode())
+    key.save()
+    audit.record("key.created", prefix, by=by, user=user.username, scopes=wanted)
+    return token
+
+
+def find(key_or_prefix: str) -> Key:
+    text = key_or_prefix.strip()
+    start = Q(prefix__startswith=text) if len(text) > len("mcp_") else Q(pk=None)
+    matches = list(Key.objects.filter(start | Q(prefix=text.rpartition("_")[0]))[:2])
+    if len(matches) != 1:
+        raise InvalidChange("Several keys begin that way." if matches else "There is no such key.")
+    return matches[0]
+
+
+@transaction.atomic
+def revoke(key: Key, *, by: User | None = None) -> None:
+    if key.revoked_at is None:
+        key.revoked_at = clock.now()
+        key.save(update_fields=["revoked_at"])
+        audit.record("key.revoked", key.prefix, by=by, user=key.user.username)

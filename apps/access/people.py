@@ -1,0 +1,105 @@
+"""Users, their teams and their grants."""
+
+from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import Model
+
+from apps.access import audit
+from apps.access.errors import InvalidChange
+from apps.access.models import DECIDING_ROLES, Grant, Membership, Role, Team
+
+
+def find_user(username: str) -> User:
+    user = User.objects.filter(username=username).first()
+    if user is None:
+        raise InvalidChange(f"There is no user {username!r}. Add one with: mcpplatform user add")
+    return user
+
+
+def find_team(name: str) -> Team:
+    team = Team.objects.filter(name=name).first()
+    if team is None:
+        raise InvalidChange(f"There is no team {name!r}.")
+    return team
+
+
+def teams_of(user: User, *, deciding: bool = False) -> list[str]:
+    memberships = Membership.objects.filter(user=user)
+    if deciding:
+        memberships = memberships.filter(role__in=DECIDING_ROLES)
+    return list(memberships.values_list("team__name", flat=True))
+
+
+def decides_for(user: User, team: str) -> bool:
+    return user.is_active and (user.is_superuser or team in teams_of(user, deciding=True))
+
+
+@transaction.atomic
+def add_user(
+    username: str, *, superuser: bool = False, password: str | None = None, by: User | None = None
+) -> User:
+    """Adds the user, or updates one who exists. Without a password they cannot sign in."""
+    user = User.objects.filter(username=username).first() or User(username=username)
+    action = "user.added" if user.pk is None else "user.changed"
+    if password or user.pk is None:
+        user.set_password(password or None)
+    user.is_superuser = user.is_staff = user.is_superuser or superuser
+    _save(user, username)
+    audit.record(action, username, by=by, superuser=user.is_superuser, password=bool(password))
+    return user
+
+
+@transaction.atomic
+def set_active(user: User, active: bool, *, by: User | None = None) -> None:
+    user.is_active = active
+    user.save(update_fields=["is_active"])
+    audit.record("user.enabled" if active else "user.disabled", user.username, by=by)
+
+
+@transaction.atomic
+def join(user: User, team_name: str, role: str = Role.MEMBER, *, by: User | None = None) -> None:
+    if role not in Role.values:
+        raise InvalidChange(f"There is no role {role!r}. Roles: {', '.join(Role.values)}.")
+    team = Team.objects.filter(name=team_name).first()
+    if team is None:
+        _save(team := Team(name=team_name), team_name)
+    Membership.objects.update_or_create(user=user, team=team, defaults={"role": role})
+    audit.record("team.joined", user.username, by=by, team=team_name, role=str(role))
+
+
+@transaction.atomic
+def leave(user: User, team_name: str, *, by: User | None = None) -> None:
+    if not Membership.objects.filter(user=user, team__name=team_name).delete()[0]:
+        raise InvalidChange(f"{user.username} is not in the team {team_name!r}.")
+    audit.record("team.left", user.username, by=by, team=team_name)
+
+
+@transaction.atomic
+def grant(toolset: str, grantee: Team | User, *, by: User | None = None) -> None:
+    if not Grant.objects.filter(toolset=toolset, **_as_field(grantee)).exists():
+        _save(Grant(toolset=toolset, **_as_field(grantee)), toolset)
+        audit.record("grant.added", toolset, by=by, to=_describe(grantee))
+
+
+@transaction.atomic
+def revoke_grant(toolset: str, grantee: Team | User, *, by: User | None = None) -> None:
+    if not Grant.objects.filter(toolset=toolset, **_as_field(grantee)).delete()[0]:
+        raise InvalidChange(f"{toolset!r} is not granted to {_describe(grantee)}.")
+    audit.record("grant.revoked", toolset, by=by, to=_describe(grantee))
+
+
+def _as_field(grantee: Team | User) -> dict[str, Team | User]:
+    return {"team" if isinstance(grantee, Team) else "user": grantee}
+
+
+def _describe(grantee: Team | User) -> str:
+    return f"{'team' if isinstance(grantee, Team) else 'user'} {grantee}"
+
+
+def _save(row: Model, name: str) -> None:
+    try:
+        row.clean_fields()
+    except ValidationError as error:
+        raise InvalidChange(f"{name!r} is not a valid name. {' '.join(error.messages)}") from None
+    row.save()

@@ -1,0 +1,13 @@
+from django.apps import AppConfig
+
+
+class ApprovalsConfig(AppConfig):
+    name = "apps.approvals"
+    label = "mcp_approvals"
+    verbose_name = "Approvals"
+
+    def ready(self) -> None:
+        from apps.approvals import decisions
+        from apps.runs.transitions import waits_closed
+
+        waits_closed.connect(decisions.close_with_wait)

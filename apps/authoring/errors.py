@@ -1,0 +1,38 @@
+"""What a tool raises, and what it may catch."""
+
+
+class ToolError(Exception):
+    """Its text reaches the model. Raised in a step, it promises that nothing happened."""
+
+
+class Refused(ToolError):
+    """A wait ended without a yes. Uncaught, it ends the run with its text."""
+
+
+class Declined(Refused):
+    """The caller declined or dismissed a question, or answered no to a confirmation."""
+
+
+class Rejected(Refused):
+    """An approver said no."""
+
+
+class Expired(Refused):
+    """Nobody answered or decided in time."""
+
+
+class StepTimeout(Exception):
+    """A step outlasted its tool's `timeout`."""
+
+
+class DefinitionError(Exception):
+    """A toolset cannot be served as it is written."""
+
+
+def import_problem(error: ModuleNotFoundError) -> str:
+    if not (error.name or "").startswith("apps."):
+        return f"{error}."
+    return (
+        f"{error.name} cannot be imported, because mcpplatform ships the top-level package "
+        "'apps' and shadows yours. Rename yours, or move it under a package of your own."
+    )

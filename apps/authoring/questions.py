@@ -1,0 +1,48 @@
+"""What a workflow can ask. `flow.ask_all` takes several of these for one round."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from pydantic import BaseModel
+
+from apps.protocol.wire import JsonObject
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A form. The answer is an instance of the model, or a dict for a raw schema."""
+
+    message: str
+    form: type[BaseModel] | JsonObject
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Yes or no. No raises `Declined`."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Deprecated by the protocol. The answer is the client's CreateMessageResult."""
+
+    messages: str | list[JsonObject]
+    max_tokens: int = 1000
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Roots:
+    """Deprecated by the protocol. The answer is the client's list of roots."""
+
+
+Question: TypeAlias = Ask | Confirm | Sample | Roots
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Who approved, and what they wrote."""
+
+    by: str
+    reason: str

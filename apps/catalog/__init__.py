@@ -1,0 +1,1 @@
+"""What can be called: toolsets, loaded, checked and compiled."""

@@ -1,0 +1,128 @@
+"""From the arguments that were sent to the values that a function takes."""
+
+import math
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+from msgspec import Raw
+from pydantic import ValidationError
+
+from apps.authoring import ToolError
+from apps.authoring.handles import SCHEMA_MARK
+from apps.catalog import leniency, schemas
+from apps.catalog.leniency import Problem
+from apps.catalog.signatures import Signature
+from apps.protocol import errors, wire
+from apps.protocol.errors import quote
+from apps.protocol.wire import JsonObject
+from apps.runtime import canonical
+
+MAX_REPAIRS = 4
+MAX_PROBLEMS_SHOWN = 10
+MAX_MESSAGE = 300
+
+
+class InvalidArguments(ToolError):
+    def __init__(self, problems: list[Problem]) -> None:
+        lines = [
+            f"{quote('.'.join(map(str, path))) if path else 'arguments'}: {message[:MAX_MESSAGE]}"
+            for path, message in problems[:MAX_PROBLEMS_SHOWN]
+        ]
+        if (more := len(problems) - len(lines)) > 0:
+            lines.append(f"and {more} more")
+        super().__init__(f"Invalid arguments. {'; '.join(lines)}.")
+
+
+class Parser:
+    def __init__(self, signature: Signature, raw_schema: JsonObject | None) -> None:
+        self.wire_names = signature.wire_names
+        self._generated = schemas.generate(signature.arguments, "validation")
+        self.schema = self._generated if raw_schema is None else raw_schema
+        self._validate = signature.arguments.validator.validate_json
+        self._raw_validator = None if raw_schema is None else _compile(raw_schema)
+        nodes = list(schemas.core_nodes(signature.arguments.core_schema))
+        kinds = {node["type"] for node in nodes if isinstance(node.get("type"), str)}
+        self._exact = "decimal" in kinds
+        self._has_fractions = self._exact or "float" in kinds
+        self._has_numbers = self._has_fractions or "int" in kinds
+        self.has_handles = any(SCHEMA_MARK in node for node in nodes)
+        # A nested model drops unknown fields by default. Only its author may choose that.
+        chosen = any(node.get("extra_fields_behavior") in ("allow", "ignore") for node in nodes)
+        self._extra: Any = None if chosen else "forbid"
+
+    def decode(self, raw: Raw) -> JsonObject:
+        try:
+            given = leniency.decode_exactly(raw) if self._exact else wire.decode(raw)
+        except (ValueError, ArithmeticError) as error:
+            raise InvalidArguments([Problem((), str(error))]) from None
+        if type(given) is not dict:
+            given = {} if given in (None, "") else leniency.open_string(given, exact=self._exact)
+            if not isinstance(given, dict):
+                raise errors.malformed("params.arguments must be an object.")
+        return given  # type: ignore[no-any-return]
+
+    def validate(self, given: JsonObject) -> dict[str, Any]:
+        """The function's keyword arguments. `given` is repaired in place along the way."""
+        for _ in range(MAX_REPAIRS):
+            values, problems = self._attempt(given)
+            if not problems:
+                return values
+            if not leniency.repair(given, problems, exact=self._exact):
+                break
+            wire.check_depth(wire.encode(given))
+        raise InvalidArguments(problems)
+
+    def by_wire_name(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {self.wire_names.get(name, name): value for name, value in values.items()}
+
+    def digest(self, given: JsonObject, values: dict[str, Any]) -> str:
+        """Covers what was supplied, so that a generated default cannot make a retry look new."""
+        properties = self._generated["properties"]
+        supplied = {
+            name: value
+            for name, value in self.by_wire_name(values).items()
+            if name in given and (value is not None or "default" in properties.get(name, ()))
+        }
+        return canonical.digest(supplied)
+
+    def _attempt(self, given: JsonObject) -> tuple[dict[str, Any], list[Problem]]:
+        if self._raw_validator and (problems := self._against_raw_schema(given)):
+            return {}, problems
+        text = wire.encode(given)
+        try:
+            values = self._validate(text, extra=self._extra)
+        except ValidationError as error:
+            found = error.errors(include_url=False, include_input=False, include_context=False)
+            unknown = "extra_forbidden", "unexpected_keyword_argument"
+            return {}, [
+                Problem(each["loc"], leniency.UNKNOWN if each["type"] in unknown else each["msg"])
+                for each in found
+            ]
+        problems = []
+        if self._has_numbers and (b"true" in text or b"false" in text):
+            problems += leniency.booleans_for_numbers(given, self._generated)
+        if self._has_fractions:
+            problems += _non_finite(self.by_wire_name(values))
+        return values, problems
+
+    def _against_raw_schema(self, given: JsonObject) -> list[Problem]:
+        assert self._raw_validator
+        found = islice(self._raw_validator.iter_errors(given), 10 * MAX_PROBLEMS_SHOWN)
+        return [Problem(list(error.absolute_path), error.message) for error in found]
+
+
+def _non_finite(values: dict[str, Any]) -> list[Problem]:
+    return [
+        Problem([name], "Input should be a finite number")
+        for name, value in values.items()
+        for leaf in canonical.leaves(value)
+        if (isinstance(leaf, float) and not math.isfinite(leaf))
+        or (isinstance(leaf, Decimal) and not leaf.is_finite())
+    ]
+
+
+def _compile(schema: JsonObject) -> Any:
+    from apps.runtime import raw_schemas
+
+    return raw_schemas.compile_checked(schema)

@@ -1,0 +1,37 @@
+"""`mcpplatform check` for toolsets: errors stop start-up, and warnings name what clients refuse."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.checks import CheckMessage, Error, Warning
+
+from apps.authoring.errors import DefinitionError
+from apps.catalog import registry, schemas
+from apps.catalog.operations import PORTABLE_NAME, Operation
+
+
+def check_toolsets(**_: Any) -> list[CheckMessage]:
+    try:
+        catalog = registry.current()
+    except DefinitionError as error:
+        return [Error(str(error), id="mcp.E001")]
+    return [
+        Warning(f"{operation.definition.location}: {operation.name} {message}", id=f"mcp.{code}")
+        for operation in catalog.operations()
+        if operation.output
+        for code, message in dict(_lint(operation)).items()
+    ]
+
+
+def _lint(tool: Operation) -> Iterator[tuple[str, str]]:
+    if not PORTABLE_NAME.fullmatch(tool.name):
+        yield "W001", "has a dot or over 60 characters in its name, which some clients refuse."
+    if not (tool.options.description or tool.signature.description):
+        yield "W002", "has no description. A docstring tells the model when to use it."
+    for part in schemas.walk(tool.options.input_schema):
+        if "$ref" in part:
+            yield "W003", "has $ref in its schema, which some clients refuse."
+        if isinstance(part.get("type"), list):
+            yield "W004", "has a list of types in its schema, which some clients refuse."
+        if part.get("type") == "array" and "items" not in part:
+            yield "W005", "has an array without items in its schema, which some clients refuse."

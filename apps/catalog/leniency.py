@@ -1,0 +1,82 @@
+"""Arguments as real clients send them, turned into what they plainly mean."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+import msgspec
+
+from apps.protocol import wire
+from apps.protocol.wire import Json, JsonObject
+
+
+class Problem(NamedTuple):
+    path: Sequence[str | int]
+    message: str
+
+
+def _keep_digits(literal: str) -> float | str:
+    number = float(literal)
+    return number if Decimal(repr(number)) == Decimal(literal) else literal
+
+
+# A number that a float would round goes on as a string, which Decimal reads exactly.
+decode_exactly = msgspec.json.Decoder(float_hook=_keep_digits).decode
+
+
+def repair(given: JsonObject, problems: Iterable[Problem], *, exact: bool) -> bool:
+    """Where validation failed, drop nulls and open strings of JSON. Says if anything changed."""
+    changed = False
+    for problem in problems:
+        parent, key = _locate(given, problem.path)
+        if parent is None or problem.message == UNKNOWN:
+            continue
+        if parent[key] is None and isinstance(parent, dict):
+            del parent[key]
+            changed = True
+        elif (opened := open_string(parent[key], exact=exact)) is not parent[key]:
+            parent[key] = opened
+            changed = True
+    return changed
+
+
+UNKNOWN = "there is no such argument"
+
+
+def open_string(value: Json, *, exact: bool) -> Json:
+    if not (isinstance(value, str) and value.lstrip().startswith(("{", "["))):
+        return value
+    text = value.encode()
+    wire.check_depth(text)
+    try:
+        return decode_exactly(text) if exact else wire.decode(text)
+    except (ValueError, ArithmeticError):
+        return value
+
+
+def booleans_for_numbers(
+    value: Json, schema: Json, path: tuple[str | int, ...] = ()
+) -> Iterator[Problem]:
+    """pydantic would read `true` as 1, which nobody means by it."""
+    if not isinstance(schema, dict):
+        return
+    if isinstance(value, bool) and schema.get("type") in ("integer", "number"):
+        yield Problem(path, "Input should be a number, not a boolean")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            part = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
+            yield from booleans_for_numbers(item, part, (*path, key))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from booleans_for_numbers(item, schema.get("items"), (*path, index))
+
+
+def _locate(given: JsonObject, path: Sequence[str | int]) -> tuple[Json, Json]:
+    parent = key = None
+    value: Json = given
+    for step in path:
+        in_dict = isinstance(value, dict) and step in value
+        # A step that leads nowhere is pydantic's label for a branch of a union.
+        if in_dict or (isinstance(value, list) and isinstance(step, int) and step < len(value)):
+            parent, key, value = value, step, value[step]
+    return parent, key

@@ -1,0 +1,44 @@
+"""What a workflow is sure to ask of a client, so that one without it is refused up front."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+_BY_METHOD = {
+    "ask": "elicitation",
+    "confirm": "elicitation",
+    "sample": "sampling",
+    "roots": "roots",
+}
+_BY_CLASS = {"Ask": "elicitation", "Confirm": "elicitation", "Sample": "sampling", "Roots": "roots"}
+_SIMPLE = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
+
+
+def certain(function: Callable[..., Any], flow: str) -> set[str]:
+    """Read from the statements that every successful call reaches. The rest is found in flight."""
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, TypeError):
+        return set()
+    needs: set[str] = set()
+    for statement in getattr(definition, "body", ()):
+        nodes = list(ast.walk(statement))
+        if isinstance(statement, _SIMPLE) and not any(isinstance(n, _CONDITIONAL) for n in nodes):
+            needs.update(need for node in nodes for need in _asked_by(node, flow))
+        if any(isinstance(node, ast.Return) for node in nodes):
+            break
+    return needs
+
+
+def _asked_by(node: ast.AST, flow: str) -> list[str]:
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=owner), attr=method)) if owner == flow:
+            if method in _BY_METHOD:
+                return [_BY_METHOD[method]]
+            if method == "ask_all":
+                made = [k.value.func for k in node.keywords if isinstance(k.value, ast.Call)]
+                return [_BY_CLASS[name] for name in map(ast.unparse, made) if name in _BY_CLASS]
+    return []

@@ -1,0 +1,81 @@
+"""What makes a declaration unusable. Better said at start-up than in the middle of a call."""
+
+import re
+from datetime import timedelta
+from string import Formatter
+
+from apps.authoring import Approval, Toolset
+from apps.authoring.errors import DefinitionError
+from apps.authoring.options import Options, as_duration
+from apps.catalog import schemas
+from apps.catalog.signatures import Signature
+
+_SLUG = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+MAX_VERSION = 64
+
+
+def check_toolset(toolset: Toolset) -> None:
+    _require_slug("toolset name", toolset.name)
+    _require_slug("team", toolset.team)
+    if toolset.prefix != "":
+        _require_slug("prefix", toolset.prefix)
+
+
+def check_options(options: Options, signature: Signature) -> None:
+    workflow = signature.is_workflow
+    for broken, message in (
+        (options.read_only and (options.atomic or options.destructive),
+         "read_only rules out atomic and destructive."),
+        (workflow and options.atomic, "A workflow is not atomic as a whole; use flow.atomic_step."),
+        (options.task not in (True, False, "required"), 'task must be True or "required".'),
+        (options.idempotency_key and options.dedupe, "Choose idempotency_key or dedupe."),
+        (options.dedupe is not None and not isinstance(options.dedupe, timedelta),
+         "dedupe must be a timedelta."),
+        (options.timeout is not None and as_duration(options.timeout) <= timedelta(),
+         "timeout must be positive."),
+        (not isinstance(options.retries, int) or options.retries < 0,
+         "retries must be 0 or more."),
+        (len(str(options.version)) > MAX_VERSION, f"version is over {MAX_VERSION} characters."),
+        (options.approval is not None and not isinstance(options.approval, Approval),
+         "approval must be an Approval(...)."),
+        (options.name is not None and not _NAME.fullmatch(options.name),
+         "A name may hold only ASCII letters, digits, '_', '-' and '.', up to 128 of them."),
+    ):  # fmt: skip
+        if broken:
+            raise DefinitionError(message)
+    if options.queue is not None:
+        _require_slug("queue", options.queue)
+    if options.approval and options.approval.team is not None:
+        _require_slug("approving team", options.approval.team)
+    _check_references(options, signature)
+
+
+def _check_references(options: Options, signature: Signature) -> None:
+    declared = set((options.input_schema or {}).get("properties", ()))
+    known = set(signature.wire_names) | (declared if signature.takes_any else set())
+    named = {"idempotency_key": [options.idempotency_key] if options.idempotency_key else []}
+    named["confirm"] = _placeholders(options.confirm)
+    named["The approval's message"] = _placeholders(options.approval and options.approval.message)
+    named["input_schema"] = sorted(declared - set(signature.wire_names.values()))
+    for source, names in named.items():
+        for name in names:
+            if name not in known:
+                raise DefinitionError(f"{source} names {name!r}, which is not a parameter.")
+    for part in schemas.walk(options.input_schema):
+        if not str(part.get("$ref", "#")).startswith("#"):
+            raise DefinitionError(f"input_schema refers to {part['$ref']}, outside itself.")
+
+
+def _placeholders(template: object) -> list[str]:
+    if not isinstance(template, str):
+        return []
+    fields = [field for _, field, _, _ in Formatter().parse(template) if field is not None]
+    return [re.split(r"[.\[]", field)[0] for field in fields]
+
+
+def _require_slug(what: str, value: object) -> None:
+    if not (isinstance(value, str) and _SLUG.fullmatch(value)):
+        raise DefinitionError(
+            f"The {what} {value!r} must be 1 to 64 ASCII letters, digits, '_' or '-'."
+        )

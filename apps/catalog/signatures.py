@@ -1,0 +1,94 @@
+"""What a function's hints and docstring say about it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, NotRequired, Union, get_args, get_origin, get_type_hints
+
+import docstring_parser
+from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from apps.authoring import AsyncWorkflow, Context, Workflow
+from apps.authoring.errors import DefinitionError
+
+_CONTEXTS = (Context, Workflow, AsyncWorkflow)
+
+
+@dataclass(frozen=True)
+class Signature:
+    description: str
+    context_name: str | None
+    context_type: type | None
+    is_async: bool
+    wire_names: dict[str, str]  # By parameter name; they differ where there is an alias.
+    takes_any: bool
+    arguments: TypeAdapter[dict[str, Any]]
+    returns: Any
+
+    @property
+    def is_workflow(self) -> bool:
+        return self.context_type in (Workflow, AsyncWorkflow)
+
+
+def read(function: Callable[..., Any]) -> Signature:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise DefinitionError("It cannot be a generator. Report progress with ctx.progress().")
+    hints = get_type_hints(function, include_extras=True)
+    description, notes = _docstring(function)
+    context_name = context_type = None
+    fields, wire_names, takes_any = {}, {}, False
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = hints.get(name, Any)
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+            raise DefinitionError(f"Arguments are passed by name, which {parameter} cannot be.")
+        if parameter.kind is parameter.VAR_KEYWORD:
+            takes_any = True
+        elif context := _context_in(hint):
+            if context_name:
+                raise DefinitionError("It can take only one Context or Workflow.")
+            context_name, context_type = name, context
+        else:
+            fields[name], wire_names[name] = _field(parameter, hint, notes.get(name))
+    is_async = inspect.iscoroutinefunction(
+        inspect.unwrap(function, stop=inspect.iscoroutinefunction)
+    )
+    if context_type is (Workflow if is_async else AsyncWorkflow):
+        raise DefinitionError("Workflow goes with def, and AsyncWorkflow with async def.")
+    arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+    arguments.__pydantic_config__ = ConfigDict(extra="allow" if takes_any else "forbid")
+    adapter = TypeAdapter(arguments)
+    returns = hints.get("return", Any)
+    return Signature(
+        description, context_name, context_type, is_async, wire_names, takes_any, adapter, returns
+    )
+
+
+def _context_in(hint: Any) -> type | None:
+    candidates = get_args(hint) if get_origin(hint) in (Union, type(int | str)) else (hint,)
+    return next((each for each in candidates if each in _CONTEXTS), None)
+
+
+def _field(parameter: inspect.Parameter, hint: Any, note: str | None) -> tuple[Any, str]:
+    if isinstance(parameter.default, FieldInfo):
+        hint = Annotated[hint, parameter.default]
+    elif parameter.default is not parameter.empty:
+        hint = Annotated[hint, Field(default=parameter.default)]
+    info = FieldInfo.from_annotation(hint)
+    if note and not info.description:
+        hint = Annotated[hint, Field(description=note)]
+    alias = info.validation_alias if isinstance(info.validation_alias, str) else parameter.name
+    return (hint if info.is_required() else NotRequired[hint]), alias
+
+
+def _docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:
+    text = inspect.getdoc(function) or ""
+    if "\n" not in text:
+        return text, {}
+    parsed = docstring_parser.parse(text)
+    if not parsed.params:
+        return text, {}
+    notes = {parameter.arg_name: parameter.description for parameter in parsed.params}
+    parsed.meta = [section for section in parsed.meta if section not in parsed.params]
+    return docstring_parser.compose(parsed).strip(), notes

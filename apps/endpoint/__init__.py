@@ -1,0 +1,1 @@
+"""`/mcp`: a small ASGI application, mounted ahead of Django's handler."""

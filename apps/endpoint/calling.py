@@ -1,0 +1,98 @@
+"""Calling a tool, getting a prompt, reading a resource."""
+
+from collections.abc import Awaitable
+from datetime import timedelta
+
+from apps.authoring import Caller, ToolError
+from apps.catalog import builtin, registry
+from apps.catalog.arguments import InvalidArguments
+from apps.catalog.operations import Operation
+from apps.endpoint.exchange import Exchange
+from apps.endpoint.listing import cache_hints
+from apps.engine import direct, holding
+from apps.engine.calls import Call
+from apps.protocol import headers, replies
+from apps.protocol.errors import ProtocolError, malformed, quote
+from apps.protocol.requests import Request
+from apps.protocol.wire import JsonObject
+from apps.runs.states import KeySource
+
+MAX_KEY = 255
+
+
+async def call_tool(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    name = request.params.name or ""
+    operation = registry.current().find(request.method, name, caller)
+    if operation is None:
+        raise ProtocolError(f"Unknown tool {quote(name)}.")
+    try:
+        given = operation.parser.decode(request.params.arguments)
+        return await _start(exchange, caller, request, operation, name, given)
+    except ToolError as error:
+        return replies.tool_error(str(error))
+
+
+async def get_prompt(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    name = request.params.name or ""
+    operation = registry.current().find(request.method, name, caller)
+    if operation is None:
+        raise ProtocolError(f"Unknown prompt {quote(name)}.")
+    try:
+        given = operation.parser.decode(request.params.arguments)
+        return await _start(exchange, caller, request, operation, name, given)
+    except InvalidArguments as error:
+        raise ProtocolError(str(error)) from None
+
+
+async def read_resource(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    uri = request.params.uri or ""
+    found = registry.current().resolve(request.method, uri, caller)
+    if found is None:
+        raise ProtocolError(f"Resource not found: {quote(uri)}.", data={"uri": uri})
+    operation, variables = found
+    try:
+        result = await _start(exchange, caller, request, operation, uri, variables)
+    except InvalidArguments as error:
+        raise ProtocolError(str(error), data={"uri": uri}) from None
+    if "contents" not in result:
+        return result
+    # What depends on a person's answers may not be reused.
+    return result | cache_hints(operation.options.cache if operation.direct else timedelta())
+
+
+def _start(
+    exchange: Exchange,
+    caller: Caller,
+    request: Request,
+    operation: Operation,
+    name: str,
+    given: JsonObject,
+) -> Awaitable[JsonObject]:
+    try:
+        values = operation.parser.validate(given)
+    finally:
+        # After validation has opened any strings of JSON, and ahead of its own complaints.
+        if operation.headers and operation.output:
+            headers.check_arguments(exchange.headers, operation.headers, given)
+    call = Call(operation, name, caller, request.client, exchange, given, values)
+    call.request_state = request.params.request_state or None
+    if operation.direct and operation.toolset is not builtin.platform:
+        if call.request_state:
+            raise ProtocolError(f"{operation.name} asks nothing, so no requestState is its own.")
+        return direct.call(call)
+    call.responses = request.params.input_responses
+    call.keys = _idempotency_keys(exchange, request)
+    return holding.call(call)
+
+
+def _idempotency_keys(exchange: Exchange, request: Request) -> dict[KeySource, str]:
+    # The header's draft standard has it quoted, and most clients send it bare.
+    header = exchange.headers.get(b"idempotency-key", b"").strip().strip(b'"')
+    in_meta = request.meta.idempotency_key
+    sent = {
+        KeySource.HEADER: header.decode(errors="backslashreplace"),
+        KeySource.META: "" if in_meta is None else str(in_meta).strip(),
+    }
+    if any(len(key) > MAX_KEY for key in sent.values()):
+        raise malformed(f"An idempotency key can have at most {MAX_KEY} characters.")
+    return {source: key for source, key in sent.items() if key}

@@ -1,0 +1,59 @@
+"""Suggestions for an argument of a prompt or a resource template."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from apps.authoring import Caller, ToolError
+from apps.catalog import registry
+from apps.catalog.operations import Operation
+from apps.endpoint.exchange import Exchange
+from apps.protocol import versions
+from apps.protocol.errors import ProtocolError, malformed, quote
+from apps.protocol.requests import Request
+from apps.protocol.wire import JsonObject
+from apps.runtime import lanes
+
+MAX_VALUES = 100
+
+
+async def complete(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    ref, argument, context = request.params.ref, request.params.argument, request.params.context
+    if ref is None or argument is None:
+        raise malformed("completion/complete needs params.ref and params.argument.")
+    is_prompt = ref.type == "ref/prompt"
+    method, name = (
+        (versions.GET_PROMPT, ref.name) if is_prompt else (versions.READ_RESOURCE, ref.uri)
+    )
+    operation = registry.current().find(method, name, caller)
+    if operation is None:
+        raise ProtocolError(f"Unknown {'prompt' if is_prompt else 'resource'} {quote(name)}.")
+    if completer := operation.completers.get(argument.name):
+        offered = {"caller": caller, "arguments": (context and context.arguments) or {}}
+        values = await _ask(operation, completer, argument.value, offered)
+    else:
+        values = _from_schema(operation, argument.name, argument.value)
+    more = len(values) > MAX_VALUES
+    return {"completion": {"values": values[:MAX_VALUES], "total": len(values), "hasMore": more}}
+
+
+async def _ask(
+    operation: Operation, completer: Callable[..., Any], typed: str, offered: JsonObject
+) -> list[str]:
+    wanted = {k: v for k, v in offered.items() if k in inspect.signature(completer).parameters}
+    try:
+        if inspect.iscoroutinefunction(completer):
+            return _texts(await completer(typed, **wanted))
+        lane = lanes.of_toolset(operation.toolset.name)
+        return await lane.run(lambda: _texts(completer(typed, **wanted)))
+    except ToolError as error:
+        raise ProtocolError(str(error)) from None
+
+
+def _from_schema(operation: Operation, argument: str, typed: str) -> list[str]:
+    choices = operation.parser.schema["properties"].get(argument, {}).get("enum", ())
+    return [each for each in _texts(choices) if each.casefold().startswith(typed.casefold())]
+
+
+def _texts(values: Iterable[object]) -> list[str]:
+    return [str(value) for value in values]

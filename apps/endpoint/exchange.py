@@ -1,0 +1,169 @@
+"""One POST and its response, which is plain JSON unless something has to be said first."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from pydantic_core import to_jsonable_python
+
+from apps.engine.link import Link
+from apps.protocol import errors, headers, replies
+from apps.protocol.requests import SEVERITY, LogLevel, Meta
+from apps.protocol.wire import JsonObject
+
+Scope: TypeAlias = dict[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
+Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
+HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+# Watching for a disconnect takes a task, which a quicker call never needs.
+WATCH_AFTER = 0.05
+# For a client that reads slowly, the oldest notifications are dropped.
+MAX_UNSENT = 1000
+
+_JSON = (b"content-type", b"application/json")
+_EVENT_STREAM = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Exchange(Link):
+    meta = Meta()
+    extra_headers: HeaderList = ()
+    streaming = False
+    closed = False
+    _last_progress = -math.inf
+    _unsent: deque[bytes] | None = None
+    _pump: "asyncio.Task[None] | None" = None
+    _watcher: "asyncio.Task[None] | asyncio.TimerHandle | None" = None
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.headers = headers.collect(scope["headers"])
+        self._receive = receive
+        self._send = send
+        self._loop = asyncio.get_running_loop()
+
+    async def read_body(self, limit: int) -> bytes:
+        declared = self.headers.get(b"content-length", b"0")
+        if declared.isdigit() and int(declared) > limit:
+            raise _too_large(limit)
+        chunks, size = [], 0
+        while True:
+            message = await self._receive()
+            if message["type"] != "http.request":
+                self.gone = True
+                raise errors.refused(400, "The body was cut short.")
+            chunks.append(message.get("body", b""))
+            if (size := size + len(chunks[-1])) > limit:
+                raise _too_large(limit)
+            if not message.get("more_body"):
+                return b"".join(chunks)
+
+    def cancel_on_disconnect(self) -> None:
+        """From here on, a client that hangs up cancels the task that is serving it."""
+        self._watcher = self._loop.call_later(WATCH_AFTER, self._watch, asyncio.current_task())
+
+    def close(self) -> None:
+        self.closed = True
+        if self._watcher:
+            self._watcher.cancel()
+        if self._pump:
+            self._pump.cancel()
+
+    async def respond(self, status: int, body: bytes = b"", more: HeaderList = ()) -> None:
+        self.closed = True
+        if self._pump:
+            await self._pump
+        if self.streaming or (status == 200 and body and not self._accepts(b"application/json")):
+            await self.send_event(body, last=True)
+            return
+        fields = [_JSON, (b"content-length", b"%d" % len(body)), *self.extra_headers, *more]
+        await self._send({"type": "http.response.start", "status": status, "headers": fields})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def send_event(self, message: bytes | None, *, last: bool = False) -> None:
+        """`None` sends a comment, which keeps proxies from closing a quiet stream."""
+        if not self.streaming:
+            self.streaming = True
+            fields = [*_EVENT_STREAM, *self.extra_headers]
+            await self._send({"type": "http.response.start", "status": 200, "headers": fields})
+        event = b":\n\n" if message is None else b"event: message\ndata: %b\n\n" % message
+        await self._send({"type": "http.response.body", "body": event, "more_body": not last})
+
+    def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        token = self.meta.progress_token
+        if token is not None and self._last_progress < progress < math.inf:
+            self._last_progress = progress
+            params = {"progress": _number(progress), "total": total and _number(total)}
+            params |= {"progressToken": token, "message": message}
+            if self._notify("notifications/progress", replies.without_none(params)):
+                self.progressed_at = time.monotonic()
+
+    def log(self, data: object, level: LogLevel, source: str) -> None:
+        wanted = self.meta.log_level
+        if wanted is not None and SEVERITY[level] >= SEVERITY[wanted]:
+            plain = to_jsonable_python(data, fallback=str)
+            self._notify("notifications/message", {"level": level, "logger": source, "data": plain})
+
+    def _notify(self, method: str, params: JsonObject) -> bool:
+        if self.closed or not self._accepts(b"text/event-stream"):
+            return False
+        message = replies.notification(method, params)
+        if _running_loop() is self._loop:
+            self._enqueue(message)
+        else:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._enqueue, message)
+        return True
+
+    def _enqueue(self, message: bytes) -> None:
+        if self.closed:
+            return
+        if self._unsent is None:
+            self._unsent = deque(maxlen=MAX_UNSENT)
+        self._unsent.append(message)
+        if self._pump is None or self._pump.done():
+            self._pump = self._loop.create_task(self._drain(self._unsent))
+
+    async def _drain(self, unsent: deque[bytes]) -> None:
+        while unsent:
+            await self.send_event(unsent.popleft())
+
+    def _accepts(self, media_type: bytes) -> bool:
+        """Clients send incomplete Accept headers, so only naming just the other type says no."""
+        accept = self.headers.get(b"accept", b"")
+        if media_type in accept or b"*" in accept:
+            return True
+        return b"application/json" not in accept and b"text/event-stream" not in accept
+
+    def _watch(self, serving: "asyncio.Task[None]") -> None:
+        async def until_disconnect() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            if not self.closed:
+                self.gone = True
+                serving.cancel()
+
+        self._watcher = self._loop.create_task(until_disconnect())
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _number(value: float) -> Any:
+    return value if isinstance(value, int) else float(value)
+
+
+def _too_large(limit: int) -> errors.ProtocolError:
+    return errors.refused(413, f"The body is over the limit of {limit:,} bytes.")

@@ -1,0 +1,169 @@
+"""This process's open streams, and which events concern each. Lives on the event loop."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+
+from apps.access import changes
+from apps.access.callers import Identity
+from apps.catalog import registry
+from apps.endpoint import credentials
+from apps.endpoint.credentials import Credential
+from apps.events import bus
+from apps.protocol.errors import ProtocolError
+from apps.protocol.wire import Json
+from apps.runs import transitions
+from apps.runtime import connections
+
+RECHECK_PAUSE = 1.0
+
+
+class Listener:
+    """What a stream has yet to be told is a set, so a slow reader cannot make it grow."""
+
+    def __init__(self, credential: Credential, identity: Identity) -> None:
+        self.credential = credential
+        self.identity = identity
+        self.listings: list[str] = []
+        self.uris: list[str] = []
+        self.task_ids: list[str] = []
+        self.unsent: dict[tuple[str, str], None] = {}
+        self.ended = False
+        self._bell: asyncio.Future[None] | None = None
+
+    def tell(self, kind: str, subject: str) -> None:
+        self.unsent[kind, subject] = None
+        self._ring()
+
+    def end(self) -> None:
+        self.ended = True
+        self._ring()
+
+    async def wait(self, seconds: float) -> None:
+        if self.unsent or self.ended:
+            return
+        loop = asyncio.get_running_loop()
+        self._bell = loop.create_future()
+        timer = loop.call_later(seconds, self._ring)
+        try:
+            await self._bell
+        finally:
+            timer.cancel()
+
+    def _ring(self) -> None:
+        if self._bell and not self._bell.done():
+            self._bell.set_result(None)
+
+
+class Hub:
+    def __init__(self) -> None:
+        self.closing = False
+        self._loop = asyncio.get_running_loop()
+        self._by_credential: dict[Credential, set[Listener]] = {}
+        self._by_interest: dict[Hashable, set[Listener]] = {}
+        self._task_subscribers: dict[str, Callable[[Json], None]] = {}
+        self._access_changed = False
+        self._rechecking: asyncio.Task[None] | None = None
+        bus.subscribe(registry.TOPIC, partial(self._soon, self._on_catalog))
+        bus.subscribe(changes.TOPIC, partial(self._soon, self._on_access))
+        bus.subscribe(bus.RECONNECTED, partial(self._soon, self._on_reconnect))
+
+    def add(self, listener: Listener) -> None:
+        self._by_credential.setdefault(listener.credential, set()).add(listener)
+        for interest in _interests(listener):
+            self._by_interest.setdefault(interest, set()).add(listener)
+        for task_id in set(listener.task_ids) - self._task_subscribers.keys():
+            subscriber = partial(self._soon, partial(self._on_task, task_id))
+            self._task_subscribers[task_id] = subscriber
+            bus.subscribe(transitions.topic(task_id), subscriber)
+        if self.closing:
+            listener.end()
+
+    def remove(self, listener: Listener) -> None:
+        _discard(self._by_credential, listener.credential, listener)
+        for interest in _interests(listener):
+            _discard(self._by_interest, interest, listener)
+        for task_id in listener.task_ids:
+            if ("task", task_id) not in self._by_interest:
+                bus.unsubscribe(transitions.topic(task_id), self._task_subscribers.pop(task_id))
+
+    def close(self) -> None:
+        self.closing = True
+        for listeners in self._by_credential.values():
+            for listener in listeners:
+                listener.end()
+
+    def _soon(self, handler: Callable[[Json], None], data: Json) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(handler, data)
+
+    def _on_task(self, task_id: str, _: Json) -> None:
+        for listener in self._by_interest.get(("task", task_id), ()):
+            listener.tell("task", task_id)
+
+    def _on_catalog(self, event: Json) -> None:
+        compiled = registry.current().toolsets.get(event["toolset"])
+        interest = ("uri", event["uri"]) if event["uri"] else ("list", event["listing"])
+        for listener in self._by_interest.get(interest, ()):
+            if compiled and listener.identity.caller.may_use(
+                event["toolset"], compiled.toolset.team
+            ):
+                listener.tell(*interest)
+
+    def _on_reconnect(self, _: Json) -> None:
+        """Anything may have changed while Redis was away, and saying so costs only a re-read."""
+        for listeners in self._by_credential.values():
+            for listener in listeners:
+                for interest in _interests(listener):
+                    listener.tell(*interest)
+
+    def _on_access(self, _: Json) -> None:
+        self._access_changed = True
+        if self._rechecking is None or self._rechecking.done():
+            self._rechecking = self._loop.create_task(self._recheck())
+
+    async def _recheck(self) -> None:
+        while self._access_changed:
+            self._access_changed = False
+            for credential in list(self._by_credential):
+                try:
+                    identity = await credentials.identify(credential)
+                except (ProtocolError, *connections.DATABASE_AWAY) as error:
+                    if getattr(error, "status", 503) == 503:
+                        self._access_changed = True
+                        await asyncio.sleep(RECHECK_PAUSE)
+                        break
+                    identity = None
+                self._reidentify(credential, identity)
+
+    def _reidentify(self, credential: Credential, identity: Identity | None) -> None:
+        catalog = registry.current()
+        visible = identity and catalog.visible_to(identity.caller)
+        for listener in self._by_credential.get(credential, ()):
+            if identity is None:
+                listener.end()
+                continue
+            if visible != catalog.visible_to(listener.identity.caller):
+                for listing in listener.listings:
+                    listener.tell("list", listing)
+            listener.identity = identity
+
+
+def _interests(listener: Listener) -> list[tuple[str, str]]:
+    kinds = {"list": listener.listings, "uri": listener.uris, "task": listener.task_ids}
+    return [(kind, subject) for kind, subjects in kinds.items() for subject in subjects]
+
+
+def _discard(index: dict[Json, set[Listener]], key: Hashable, listener: Listener) -> None:
+    index[key].discard(listener)
+    if not index[key]:
+        del index[key]
+
+
+_hubs: dict[asyncio.AbstractEventLoop, Hub] = {}
+
+
+def current() -> Hub:
+    loop = asyncio.get_running_loop()
+    return _hubs.get(loop) or _hubs.setdefault(loop, Hub())

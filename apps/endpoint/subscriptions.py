@@ -1,0 +1,117 @@
+"""`subscriptions/listen`: a stream that holds neither a thread nor a database connection."""
+
+from contextlib import suppress
+
+from apps.authoring import Caller
+from apps.catalog import registry
+from apps.endpoint import credentials, hub
+from apps.endpoint.exchange import Exchange
+from apps.endpoint.hub import Listener
+from apps.protocol import replies, wire
+from apps.protocol.errors import ProtocolError, malformed
+from apps.protocol.requests import Filter, Request
+from apps.protocol.versions import READ_RESOURCE, SUBSCRIPTION_ID
+from apps.protocol.wire import JsonObject
+from apps.runs.models import Run
+from apps.runtime import clock, connections, lanes
+from apps.tasks import actions, views
+
+KEEP_ALIVE = 15.0
+MAX_SUBJECTS = 1000
+
+
+async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    wanted = request.params.notifications
+    if wanted is None:
+        raise malformed("subscriptions/listen needs params.notifications.")
+    if wanted.task_ids:
+        request.client.require(["tasks"])
+    if len(wanted.task_ids or ()) + len(wanted.resource_subscriptions or ()) > MAX_SUBJECTS:
+        raise malformed(f"A stream can follow at most {MAX_SUBJECTS:,} resources and tasks.")
+    tasks = await lanes.query(_own_tasks, caller, wanted.task_ids) if wanted.task_ids else []
+    # Identified afresh, with no pause before the hub has it, so that no revocation slips by.
+    credential = credentials.presented(exchange)
+    listener = Listener(credential, await credentials.identify(credential))
+    agreed = _agree(listener, wanted, tasks)
+    streams = hub.current()
+    streams.add(listener)
+    try:
+        stream = Stream(exchange, listener, request)
+        await stream.send("subscriptions/acknowledged", {"notifications": agreed})
+        await stream.run()
+    finally:
+        streams.remove(listener)
+    return {"_meta": {SUBSCRIPTION_ID: request.id}}
+
+
+class Stream:
+    def __init__(self, exchange: Exchange, listener: Listener, request: Request) -> None:
+        self._exchange = exchange
+        self._listener = listener
+        self._meta = {SUBSCRIPTION_ID: request.id}
+        self._told: dict[str, int] = {}  # By task: a hash of how it stood when last sent.
+        self._finished: set[str] = set()
+
+    async def run(self) -> None:
+        listener = self._listener
+        self._look_at_tasks()
+        while not listener.ended and (left := listener.identity.expires - clock.timestamp()) > 0:
+            if listener.unsent:
+                kind, subject = next(iter(listener.unsent))
+                del listener.unsent[kind, subject]
+                await self._tell(kind, subject)
+                continue
+            await listener.wait(min(KEEP_ALIVE, left))
+            if not (listener.unsent or listener.ended):
+                await self._exchange.send_event(None)
+                self._look_at_tasks()  # In case the bus lost an event.
+
+    async def send(self, method: str, params: JsonObject) -> None:
+        message = replies.notification(f"notifications/{method}", {**params, "_meta": self._meta})
+        await self._exchange.send_event(message)
+
+    def _look_at_tasks(self) -> None:
+        for task_id in self._listener.task_ids:
+            if task_id not in self._finished:
+                self._listener.tell("task", task_id)
+
+    async def _tell(self, kind: str, subject: str) -> None:
+        caller = self._listener.identity.caller
+        if kind == "list":
+            await self.send(f"{subject}/list_changed", {})
+        elif kind == "uri" and registry.current().resolve(READ_RESOURCE, subject, caller):
+            await self.send("resources/updated", {"uri": subject})
+        elif kind == "task":
+            # A task that has gone out of reach, or a database that has, is simply not reported.
+            with suppress(ProtocolError, *connections.DATABASE_AWAY):
+                await self._tell_task(await lanes.query(actions.get, caller, subject))
+
+    async def _tell_task(self, run: Run) -> None:
+        task = views.detail(run)
+        standing = [task["status"], task.get("statusMessage"), list(task.get("inputRequests", ()))]
+        if self._told.get(run.id) != (mark := hash(wire.encode(standing))):
+            self._told[run.id] = mark
+            await self.send("tasks", task)
+        if run.finished:
+            self._finished.add(run.id)
+
+
+def _own_tasks(caller: Caller, task_ids: list[str]) -> list[str]:
+    return [task_id for task_id in dict.fromkeys(task_ids) if actions.find(caller, task_id)]
+
+
+def _agree(listener: Listener, wanted: Filter, tasks: list[str]) -> JsonObject:
+    """What is unknown and what is someone else's are left out alike."""
+    catalog, caller = registry.current(), listener.identity.caller
+    lists = {
+        "tools": wanted.tools_list_changed,
+        "prompts": wanted.prompts_list_changed,
+        "resources": wanted.resources_list_changed,
+    }
+    uris = dict.fromkeys(wanted.resource_subscriptions or ())
+    listener.listings = [listing for listing, asked in lists.items() if asked]
+    listener.uris = [uri for uri in uris if catalog.resolve(READ_RESOURCE, uri, caller)]
+    listener.task_ids = tasks
+    agreed: JsonObject = {f"{listing}ListChanged": True for listing in listener.listings}
+    subjects = {"resourceSubscriptions": listener.uris, "taskIds": tasks}
+    return agreed | {name: found for name, found in subjects.items() if found}

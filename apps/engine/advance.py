@@ -1,0 +1,125 @@
+"""The one function that moves a run: claim it, execute until it ends or must wait, let go."""
+
+import asyncio
+import contextvars
+import logging
+from typing import Any
+
+from apps.authoring import Expired
+from apps.catalog import registry
+from apps.catalog.operations import Operation
+from apps.engine import keeper, outcomes, program, stored_arguments
+from apps.engine.execution import Execution, authorize, draining
+from apps.engine.link import Link
+from apps.engine.outcomes import Outcome
+from apps.engine.stops import Abandoned, Cancelled, Halted, Misuse, Released, Stop
+from apps.protocol.errors import INTERNAL_ERROR
+from apps.runs import cancelling, doubt, leases, lookup
+from apps.runs.leases import Lease, LeaseLost
+from apps.runs.models import Entry, Run
+from apps.runs.states import Kind, Status
+from apps.runtime import clock, connections
+
+logger = logging.getLogger("mcpplatform.runs")
+
+NOBODY = Link()
+
+
+def operation_for(method: str, name: str, version: str) -> Operation | None:
+    """None if this process lacks that version, and must leave the run to one that has it."""
+    found = registry.current().resolve(method, name, None)
+    return found[0] if found and found[0].version == version else None
+
+
+def advance(run: Run, link: Link = NOBODY) -> Run:
+    """Does nothing unless `run` is queued. Returns the run as this process last knew it."""
+    operation = operation_for(run.method, run.name, run.version)
+    lease = leases.claim(run) if operation and not draining.is_set() else None
+    return execute(lease, operation, link) if lease and operation else run
+
+
+def execute(
+    lease: Lease, operation: Operation, link: Link, values: dict[str, Any] | None = None
+) -> Run:
+    """For a run that is already claimed. `values` spares a new run from reading them back."""
+    run = lease.run
+    try:
+        with keeper.keeping(lease):
+            # What the author's code leaves in context variables must not reach the next run.
+            contextvars.copy_context().run(_execute, lease, operation, link, values)
+    except LeaseLost:
+        return lookup.load(run.id) or run
+    except Abandoned as stop:
+        raise stop.__cause__ or stop from None
+    return run
+
+
+def _execute(lease: Lease, operation: Operation, link: Link, values: dict[str, Any] | None) -> None:
+    run = lease.run
+    try:
+        caller = authorize(run)
+    except Halted as halt:
+        lease.release(Status.FAILED, **outcomes.of_message(str(halt), run.method)._asdict())
+        return
+    entries = [] if lease.epoch == 1 else list(Entry.objects.filter(run=run))
+    execution = Execution(lease, operation, caller, link, entries)
+    keeper.watch(execution)
+    try:
+        if ending := _conclude(execution, values):
+            _finish(execution, *ending)
+    except LeaseLost:
+        for step in execution.unsaved:
+            if step.kind == Kind.STEP:
+                doubt.finish_late(step)
+        raise
+
+
+def _conclude(execution: Execution, values: dict[str, Any] | None) -> tuple[Status, Outcome] | None:
+    """How the run ends, or None if it has been put to wait."""
+    run, operation = execution.run, execution.operation
+    try:
+        execution.values = stored_arguments.restore(run, operation) if values is None else values
+        result = program.run(execution)
+        if execution.stop:
+            raise execution.stop
+    except (Stop, LeaseLost, Exception, SystemExit, asyncio.CancelledError) as error:
+        return _ending(execution, execution.stop or error)
+    except BaseExceptionGroup as group:
+        return _ending(execution, execution.stop or group)
+    if execution.saw_cancel:
+        return _ending(execution, Cancelled())
+    return Status.COMPLETED, Outcome(result)
+
+
+def _ending(execution: Execution, error: BaseException) -> tuple[Status, Outcome] | None:
+    run = execution.run
+    if isinstance(error, asyncio.CancelledError) and execution.should_stop:
+        try:
+            execution.heed_cancel_or_desertion()
+        except Stop as stop:
+            error = stop
+    if isinstance(error, Released):
+        return None
+    if isinstance(error, LeaseLost | Abandoned) or connections.is_outage(error):
+        raise error
+    if isinstance(error, Cancelled) or execution.saw_cancel:
+        return Status.CANCELLED, Outcome(**cancelling.ending(run))
+    if isinstance(error, Misuse):
+        logger.error("%s of %r: %s", run.id, run.name, error)
+        return Status.FAILED, outcomes.of_message(str(error), run.method, INTERNAL_ERROR)
+    if isinstance(error, Halted):
+        return Status.FAILED, outcomes.of_message(str(error), run.method)
+    outcome = outcomes.of_error(
+        error, execution.operation, run.name, run_id=run.id, hidden=execution.hidden
+    )
+    return Status.EXPIRED if isinstance(error, Expired) else Status.FAILED, outcome
+
+
+def _finish(execution: Execution, status: Status, outcome: Outcome) -> None:
+    run, link = execution.run, execution.link
+    changes = outcome._asdict()
+    if execution.unsaved:
+        changes["took_effect"] = run.took_effect
+    if link is not NOBODY and not link.gone and not run.detached:
+        changes["delivered_at"] = clock.now()
+    execution.lease.release(status, execution.unsaved, **changes)

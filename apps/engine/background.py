@@ -1,0 +1,67 @@
+"""Executing queued runs in this process, on threads that no request is waiting for."""
+
+import threading
+from collections.abc import Collection
+
+from apps.engine import advance
+from apps.engine.execution import draining
+from apps.runs import lookup
+from apps.runs.models import Run
+from apps.runs.states import Status
+from apps.runtime import clock
+from apps.runtime.lanes import Lane
+
+# Beyond this, runs wait in the database, where any process can take them.
+MAX_BACKLOG = 2000
+
+
+class Runner:
+    def __init__(self, threads: int, queues: Collection[str] | None = None) -> None:
+        """`threads` is for each toolset. With no `queues`, it serves all of them."""
+        self._threads = threads
+        self._queues = queues
+        self._lanes: dict[str, Lane] = {}
+        self._offered: set[str] = set()
+        self._lock = threading.Lock()
+
+    def offer(self, run: Run) -> None:
+        self._offer(run.id, run.toolset)
+
+    def offer_id(self, run_id: str) -> None:
+        run = lookup.load(run_id)
+        if run and run.status == Status.QUEUED:
+            self.offer(run)
+
+    def collect_overdue(self) -> None:
+        """Take up the runs whose doorbell was lost, or rang in a process that is busy or gone."""
+        overdue = Run.objects.filter(status=Status.QUEUED, due_at__lte=clock.now())
+        if self._queues is not None:
+            overdue = overdue.filter(queue__in=self._queues)
+        # By tool, so that runs which this process cannot take hide none that it can.
+        for kind in overdue.values("toolset", "method", "name", "version").distinct():
+            lane = self._lane(kind["toolset"])
+            able = advance.operation_for(kind["method"], kind["name"], kind["version"])
+            if able and lane.unfinished < MAX_BACKLOG // 2:
+                oldest = overdue.filter(**kind).order_by("due_at")[: MAX_BACKLOG // 2]
+                for run_id in oldest.values_list("id", flat=True):
+                    self._offer(run_id, kind["toolset"])
+
+    def _offer(self, run_id: str, toolset: str) -> None:
+        lane = self._lane(toolset)
+        with self._lock:
+            if draining.is_set() or run_id in self._offered or lane.unfinished >= MAX_BACKLOG:
+                return
+            self._offered.add(run_id)
+        lane.submit(self._take, run_id)
+
+    def _take(self, run_id: str) -> None:
+        with self._lock:
+            self._offered.discard(run_id)
+        if not draining.is_set() and (run := lookup.load(run_id)):
+            advance.advance(run)
+
+    def _lane(self, toolset: str) -> Lane:
+        with self._lock:
+            if toolset not in self._lanes:
+                self._lanes[toolset] = Lane(f"{toolset} (background)", self._threads)
+            return self._lanes[toolset]

@@ -1,0 +1,63 @@
+"""The cluster's doorbell. A message holds a run's id and nothing else, so it may come twice."""
+
+import logging
+from functools import cache
+
+from celery import Celery
+from django.conf import settings
+
+from apps.engine.background import Runner
+from apps.events.outbox import Outbox
+from apps.runs.models import Run
+
+TASK = "mcpplatform.advance"
+SOCKET_TIMEOUT = 2.0
+
+logger = logging.getLogger("mcpplatform.runs")
+
+app = Celery("mcpplatform", broker=settings.REDIS_URL)
+app.conf.update(
+    task_ignore_result=True,
+    task_protocol=2,
+    accept_content=["json"],
+    # Without these, publishing to a hung broker blocks for most of a minute.
+    task_publish_retry=False,
+    broker_connection_timeout=SOCKET_TIMEOUT,
+    broker_transport_options={
+        "socket_timeout": SOCKET_TIMEOUT,
+        "socket_connect_timeout": SOCKET_TIMEOUT,
+        "max_retries": 0,
+        "global_keyprefix": "mcpplatform:",
+    },
+    broker_connection_retry_on_startup=True,
+    broker_connection_max_retries=None,
+    worker_enable_remote_control=False,
+    worker_hijack_root_logger=False,
+    worker_redirect_stdouts=False,
+    worker_cancel_long_running_tasks_on_connection_loss=False,
+)
+
+runners: list[Runner] = []
+
+
+@app.task(name=TASK)
+def advance(run_id: str) -> None:
+    # The runner's threads call `advance`. They also take what the sweeper finds, which Celery's
+    # own pool could not, so work goes on while Redis is away.
+    for runner in runners:
+        runner.offer_id(run_id)
+
+
+def ring(run: Run) -> None:
+    _outbox().put((run.id, run.queue))
+
+
+@cache
+def _outbox() -> Outbox[tuple[str, str]]:
+    return Outbox("doorbells", _publish)
+
+
+def _publish(rings: list[tuple[str, str]]) -> None:
+    with app.producer_or_acquire() as producer:
+        for run_id, queue in rings:
+            app.send_task(TASK, [run_id], queue=queue, producer=producer, ignore_result=True)

@@ -1,0 +1,74 @@
+"""A plain, ungated, read-only function: called as it is, with no run and no writes."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from apps.authoring import ProtocolError, ToolError
+from apps.authoring.handles import current_workspaces
+from apps.engine import outcomes
+from apps.engine.calls import Call, handles_in
+from apps.engine.context import ReadOnlyContext
+from apps.protocol.wire import JsonObject
+from apps.runtime import canonical, connections, lanes
+
+
+async def call(call: Call) -> JsonObject:
+    operation = call.operation
+    context = None
+    if operation.signature.context_name or operation.parser.has_handles or operation.timeout:
+        context = ReadOnlyContext(operation, call.caller, call.client, call.link)
+    try:
+        if operation.signature.is_async:
+            work: Awaitable[JsonObject] = _call_async(call, context)
+        else:
+            work = lanes.of_toolset(operation.toolset.name).run(_call_sync, call, context)
+        if context and operation.timeout:
+            return await _within(operation.timeout, work, context)
+        return await work
+    except ProtocolError:
+        raise
+    except (Exception, SystemExit) as error:
+        if connections.is_outage(error):
+            raise
+        hidden = canonical.secrets_in(call.values)
+        return outcomes.deliver(outcomes.of_error(error, operation, call.name, hidden=hidden))
+
+
+def _call_sync(call: Call, context: ReadOnlyContext | None) -> JsonObject:
+    if context:
+        _check_handles(call, context)
+    return call.operation.render(_invoke(call, context), call.name)
+
+
+async def _call_async(call: Call, context: ReadOnlyContext | None) -> JsonObject:
+    if context and call.operation.parser.has_handles:
+        await lanes.query(_check_handles, call, context)
+    return call.operation.render(await _invoke(call, context), call.name)
+
+
+def _invoke(call: Call, context: ReadOnlyContext | None) -> Any:
+    operation = call.operation
+    if context:
+        current_workspaces.set(context)
+    if name := operation.signature.context_name:
+        return operation.function(**{**call.values, name: context})
+    return operation.function(**call.values)
+
+
+def _check_handles(call: Call, context: ReadOnlyContext) -> None:
+    for handle in handles_in(call.operation, call.values):
+        context.store.open(handle)
+
+
+async def _within(
+    seconds: float, work: Awaitable[JsonObject], context: ReadOnlyContext
+) -> JsonObject:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        context.timed_out = True
+        raise ToolError(f"{context.operation.name} timed out after {seconds:g} s.") from None

@@ -1,0 +1,170 @@
+"""One claim of one run in this process, from the claim until it is let go."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+from apps.access import callers
+from apps.authoring import Caller, Client, Handle, ToolError
+from apps.catalog.operations import Operation
+from apps.engine.journal import Journal
+from apps.engine.link import Link
+from apps.engine.stops import Abandoned, Cancelled, Halted, Misuse, Released, Stop
+from apps.runs import transitions
+from apps.runs.leases import Lease, LeaseLost
+from apps.runs.models import Entry, Run
+from apps.runs.states import Awaiting, Status
+from apps.runtime import canonical, clock, connections, loop
+from apps.workspaces.store import Store
+
+# How long a run that lost its caller between two steps waits for a retry.
+CALLER_PATIENCE = timedelta(hours=24)
+
+# Set when the process is shutting down: steps in flight finish, and no other starts here.
+draining = threading.Event()
+
+
+class Execution:
+    def __init__(
+        self, lease: Lease, operation: Operation, caller: Caller, link: Link, entries: list[Entry]
+    ) -> None:
+        self.lease = lease
+        self.run = lease.run
+        self.operation = operation
+        self.caller = caller
+        self.client = Client(**self.run.client)
+        self.link = link
+        self.journal = Journal(self.run.id, entries)
+        self.store = Store(caller, operation.toolset, self.run.id)
+        self.values: dict[str, Any] = {}
+        self.handles: list[Handle[Any]] = []
+        self.unsaved: list[Entry] = []  # A plain tool's body, to commit with the run's end.
+        self.stop: BaseException | None = None
+        self.busy_with: str | None = None  # The step or wait in progress.
+        self.timed_out = False
+        self.saw_cancel = False
+        self.progress: tuple[float, float | None, str | None] | None = None  # Not stored yet.
+        self._coroutine: asyncio.Task[Any] | None = None
+
+    @cached_property
+    def hidden(self) -> list[object]:
+        """The secrets that this run has handled, to be kept out of every message."""
+        return canonical.secrets_in(self.values)
+
+    @property
+    def deserted(self) -> bool:
+        return self.link.gone and not self.run.detached
+
+    @property
+    def should_stop(self) -> bool:
+        unwanted_read = self.deserted and self.operation.options.read_only
+        return self.run.cancel_requested or self.timed_out or unwanted_read
+
+    def refuse(self, stop: Stop) -> Stop:
+        """Remember `stop`, so that it holds even if the author's code swallows it."""
+        self.stop = self.stop or stop
+        return stop
+
+    @contextmanager
+    def busy(self, name: str) -> Iterator[None]:
+        """Around every step and wait."""
+        self.require_idle(name)
+        self.busy_with = name
+        try:
+            yield
+        except (Stop, LeaseLost) as stop:
+            self.stop = stop
+            raise
+        except connections.DATABASE_AWAY as error:
+            self.stop = Abandoned()
+            raise self.stop from error
+        finally:
+            self.busy_with = None
+
+    def require_idle(self, name: str) -> None:
+        if self.stop:
+            raise self.stop
+        if self.busy_with:
+            raise self.refuse(
+                Misuse(
+                    f"{name!r} was reached inside {self.busy_with!r}. Steps and waits go one at "
+                    "a time, in the workflow's own body: never inside a step or edit()."
+                )
+            )
+
+    def before_new_work(self) -> None:
+        """Everything that keeps a run from taking another step or starting another wait."""
+        self.heed_cancel_or_desertion()
+        if draining.is_set():
+            self.lease.release(Status.QUEUED)
+            raise Released
+        authorize(self.run)
+        for handle in self.handles if self.store.agreed else ():
+            try:
+                if handle.handle in self.store.agreed:
+                    self.store.open(handle)
+            except ToolError as error:
+                raise Halted(str(error)) from None
+
+    def heed_cancel_or_desertion(self) -> None:
+        # With no key and no request state, nobody could come back for it.
+        unreachable = not (self.run.guarded or self.run.round)
+        if self.run.cancel_requested or (self.deserted and unreachable):
+            raise Cancelled
+        if self.deserted:
+            self.suspend(Awaiting.CALLER, clock.now() + CALLER_PATIENCE)
+
+    def suspend(
+        self,
+        awaiting: Awaiting,
+        until: datetime | Callable[[Run], datetime],
+        entries: Sequence[Entry] = (),
+        also: Callable[[], object] | None = None,
+        **changes: Any,
+    ) -> None:
+        """Store the wait and let go of the claim in one transaction, so no wake-up is lost."""
+        with transitions.locked(self.run.id) as stored:
+            if stored.cancel_requested:
+                raise Cancelled
+            self.run.detached = stored.detached
+            if awaiting == Awaiting.CALLER and stored.detached:
+                self.lease.release(Status.QUEUED)
+            else:
+                due_at = until(self.run) if callable(until) else until
+                self.lease.release(
+                    Status.WAITING, entries, awaiting=awaiting, due_at=due_at, **changes
+                )
+                if also:
+                    also()
+        raise Released
+
+    def wait_for(self, work: Awaitable[Any]) -> Any:
+        """Run an author's coroutine on the event loop, where `interrupt` can reach it."""
+
+        async def tracked() -> Any:
+            outer, self._coroutine = self._coroutine, asyncio.current_task()
+            try:
+                return await work
+            finally:
+                self._coroutine = outer
+
+        return loop.wait_for(tracked)
+
+    def interrupt(self) -> None:
+        """Cancel the coroutine in progress, if it is only reading or has run out of time."""
+        task = self._coroutine
+        if task and self.should_stop and (self.timed_out or self.operation.options.read_only):
+            self._coroutine = None
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+def authorize(run: Run) -> Caller:
+    caller = callers.for_run(run.user_id, run.credential)
+    if caller is None or not caller.may_use(run.toolset, run.team):
+        done = " Steps that had finished stay done." if run.took_effect else ""
+        raise Halted(f"The call was stopped: its key or its access was revoked.{done}")
+    return caller

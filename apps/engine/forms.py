@@ -1,0 +1,114 @@
+"""A workflow's question as a request to the client, and the answer as a value again."""
+
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from apps.authoring import Ask, Confirm, Roots, Sample
+from apps.authoring.questions import Question
+from apps.catalog import schemas
+from apps.engine.stops import Misuse
+from apps.protocol import replies, wire
+from apps.protocol.wire import Json, JsonObject
+from apps.runs.responses import CONFIRM_FIELD, Unusable
+from apps.runs.states import Kind
+
+_YES_OR_NO = {
+    "type": "object",
+    "properties": {CONFIRM_FIELD: {"type": "boolean", "title": "Confirm"}},
+    "required": [CONFIRM_FIELD],
+}
+_PRIMITIVES = ("string", "number", "integer", "boolean")
+_FORMATS = ("email", "uri", "date", "date-time")
+# What a form may say of a field. The model checks the rest when the answer comes.
+_KEYWORDS = {"type", "title", "description", "default", "enum", "items", "format"}
+_KEYWORDS |= {"minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"}
+
+
+def to_request(question: Question) -> tuple[Kind, JsonObject]:
+    match question:
+        case Confirm(message):
+            return Kind.CONFIRM, _elicitation(message, _YES_OR_NO)
+        case Ask(message, dict(schema)):
+            return Kind.ASK, _elicitation(message, _checked(schema))
+        case Ask(message, type() as model) if issubclass(model, BaseModel):
+            schema, secret = _form_of(model)
+            return Kind.ASK, {**_elicitation(message, schema), "secret": secret}
+        case Sample(messages, max_tokens, system):
+            if isinstance(messages, str):
+                messages = [{"role": "user", "content": replies.text(messages)}]
+            params = {"messages": messages, "maxTokens": max_tokens, "systemPrompt": system}
+            request = {"method": "sampling/createMessage", "params": replies.without_none(params)}
+            return Kind.SAMPLE, request
+        case Roots():
+            return Kind.ROOTS, {"method": "roots/list", "params": {}}
+    raise Misuse("Ask with a pydantic model or a JSON Schema, or use Confirm, Sample or Roots.")
+
+
+def to_value(question: Question, answer: Json) -> Any:
+    match question:
+        case Confirm():
+            return True
+        case Roots():
+            return answer["roots"]
+        case Ask(_, type() as model):
+            try:
+                return model.model_validate_json(wire.encode(answer))
+            except ValidationError as error:
+                found = error.errors(include_input=False)
+                lines = (f"{'.'.join(map(str, e['loc'])) or 'form'}: {e['msg']}" for e in found)
+                raise Unusable("; ".join(lines)) from None
+    return answer
+
+
+def _elicitation(message: str, schema: JsonObject) -> JsonObject:
+    params = {"mode": "form", "message": str(message), "requestedSchema": schema}
+    return {"method": "elicitation/create", "params": params}
+
+
+def _checked(schema: JsonObject) -> JsonObject:
+    from apps.authoring.errors import DefinitionError
+    from apps.runtime import raw_schemas
+
+    try:
+        raw_schemas.compile_checked(schema)
+    except DefinitionError as error:
+        raise Misuse(str(error)) from None
+    return {"properties": {}, **schema}
+
+
+@lru_cache(maxsize=1024)
+def _form_of(model: type[BaseModel]) -> tuple[JsonObject, list[str]]:
+    schema = schemas.generate(TypeAdapter(model), "validation")
+    fields = {name: _single(part) for name, part in schema.get("properties", {}).items()}
+    form = {
+        "type": "object",
+        "properties": {name: _field(model, name, part) for name, part in fields.items()},
+        "required": schema.get("required", []),
+    }
+    return form, [name for name, part in fields.items() if part.get("writeOnly")]
+
+
+def _single(field: JsonObject) -> JsonObject:
+    """A form has no unions, so a Decimal, say, is asked for as a number."""
+    options = [option for option in field.get("anyOf", ()) if option.get("type") != "null"]
+    merged = {**options[0], **field} if options else dict(field)
+    if "const" in merged:
+        merged["enum"] = [merged["const"]]
+    if merged.get("type") == "number" and isinstance(merged.get("default"), str):
+        merged["default"] = float(merged["default"])
+    return merged
+
+
+def _field(model: type[BaseModel], name: str, field: JsonObject) -> JsonObject:
+    is_choice = field.get("type") == "array" and "enum" in field["items"]
+    if not (is_choice or field.get("type") in _PRIMITIVES):
+        raise Misuse(
+            f"{model.__name__}.{name} cannot be asked for: a form holds only text, numbers, "
+            "booleans, choices and lists of choices."
+        )
+    dropped = {"default"} if field.get("writeOnly") else set()
+    if field.get("format") not in _FORMATS:
+        dropped.add("format")
+    return {key: value for key, value in field.items() if key in _KEYWORDS - dropped}

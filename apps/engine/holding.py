@@ -1,0 +1,132 @@
+"""Holding a request until its run has something to say, without holding a thread."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from django.conf import settings
+
+from apps.engine import keeper, presenting, visits
+from apps.engine.calls import Call
+from apps.engine.execution import draining
+from apps.engine.visits import Visit
+from apps.events import bus
+from apps.protocol.errors import unavailable
+from apps.protocol.versions import CALL_TOOL
+from apps.protocol.wire import Json, JsonObject
+from apps.runs import answers, lookup, transitions
+from apps.runs.models import Run
+from apps.runs.states import Awaiting, Status
+from apps.runtime import lanes
+
+# Most calls end within this, and so never subscribe to anything.
+HEAD_START = 0.25
+# In case the bus loses an event.
+POLL_INTERVAL = 1.0
+
+
+async def call(call: Call) -> JsonObject:
+    visit = Visit(call)
+    run = await Hold(visit).until_ready()
+    if lookup.awaits_delivery(run) and not presenting.as_task(visit, run):
+        await lanes.query(lookup.note_delivery, run)
+    return presenting.present(visit, run)
+
+
+class Hold:
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._link = visit.call.link
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._began = time.monotonic()
+        self._topic = ""
+
+    async def until_ready(self) -> Run:
+        visit = self._visit
+        toolset = visit.call.operation.toolset.name
+        if visit.is_poll:
+            run = await lanes.query(visits.polled_run, visit.call)
+            toolset = run.toolset if visit.call.request_state else toolset
+        job = lanes.of_toolset(toolset).run(visits.attend, visit)
+        job.add_done_callback(lambda _: self._changed.set())
+        try:
+            await self._pause(HEAD_START)
+            if job.done() and presenting.is_ready(visit, job.result()):
+                return job.result()
+            return await self._watch(job)
+        except BaseException:
+            if not job.done():
+                self._desert()
+            raise
+        finally:
+            job.cancel()
+            if self._topic:
+                bus.unsubscribe(self._topic, self._on_event)
+
+    async def _watch(self, job: "asyncio.Future[Run]") -> Run:
+        visit = self._visit
+        while True:
+            working = not job.done()
+            if not working:
+                job.result()
+            if visit.run_id and not self._topic:
+                self._topic = transitions.topic(visit.run_id)
+                bus.subscribe(self._topic, self._on_event)
+            if visit.run_id:
+                run = await lanes.query(self._look)
+                # While the job goes on, it may be about to answer the question that it shows.
+                if presenting.is_ready(visit, run) and not (working and run.questions):
+                    return run
+                if run.method == CALL_TOOL and self._is_overdue(working):
+                    return await lanes.query(_detach, run.id)
+            elif self._is_overdue(working):
+                raise unavailable("This toolset is too busy to start the call.")
+            left = self._deadline() - time.monotonic()
+            await self._pause(min(POLL_INTERVAL, left) if left > 0 else POLL_INTERVAL)
+
+    def _look(self) -> Run:
+        run = lookup.load(self._visit.run_id)
+        assert run
+        if run.awaiting == Awaiting.CALLER:  # The request that was driving it has gone.
+            transitions.wake(run := answers.unpause(run.id))
+        return lookup.with_questions(run)
+
+    def _deadline(self) -> float:
+        hold: float = settings.MCP_HOLD.total_seconds()
+        return max(self._began, self._link.progressed_at) + hold
+
+    def _is_overdue(self, working: bool) -> bool:
+        return time.monotonic() >= self._deadline() or (draining.is_set() and not working)
+
+    async def _pause(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._changed.set)
+        await self._changed.wait()
+        self._changed.clear()
+        timer.cancel()
+
+    def _on_event(self, progress: Json) -> None:
+        if progress:
+            self._link.progress(*progress)
+        else:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _desert(self) -> None:
+        self._link.gone = True
+        for execution in keeper.executions_of(self._visit.run_id):
+            execution.interrupt()
+
+
+def _detach(run_id: str) -> Run:
+    """From here on, the run no longer depends on anyone staying connected."""
+    with transitions.locked(run_id) as run:
+        if not run.finished and run.awaiting != Awaiting.INPUT:
+            run.detached = True
+            run.save(update_fields=["detached"])
+        if run.awaiting == Awaiting.CALLER:
+            transitions.move(run, Status.QUEUED)
+        lookup.with_questions(run)
+    for execution in keeper.executions_of(run_id):
+        execution.run.detached |= run.detached
+    return run

@@ -1,0 +1,58 @@
+"""Replay: meeting a run's journal, entry by entry, before anything new may happen."""
+
+from apps.engine.stops import Misuse
+from apps.runs.models import Entry
+from apps.runs.states import Kind, State
+
+MAX_NAME = 128
+
+_REMEDY = (
+    "Put clocks, random numbers and reads of changing data inside steps, and raise the tool's "
+    "version when its steps change."
+)
+
+
+class Journal:
+    def __init__(self, run_id: str, entries: list[Entry]) -> None:
+        self._run_id = run_id
+        self._recorded = entries
+        self._names: set[str] = set()
+        self.position = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._recorded
+
+    @property
+    def replaying(self) -> bool:
+        return self.position < len(self._recorded)
+
+    def meet(self, kind: Kind, name: str, inputs: str = "") -> tuple[Entry, bool]:
+        """The next entry, and whether it is new. A new one is not stored yet."""
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME):
+            raise Misuse(f"A step or wait needs a name of 1 to {MAX_NAME} printable characters.")
+        if name in self._names:
+            raise Misuse(
+                f"The name {name!r} is used twice. Every step and wait needs its own; "
+                f'in a loop, number them: f"{name}-{{index}}".'
+            )
+        self._names.add(name)
+        position, is_new = self.position, not self.replaying
+        self.position += 1
+        if is_new:
+            fields = {"position": position, "kind": kind, "name": name, "inputs": inputs}
+            return Entry(run_id=self._run_id, state=State.WAITING, **fields), True
+        entry = self._recorded[position]
+        if (entry.kind, entry.name) != (kind, name):
+            raise Misuse(
+                f"On replay it reached {kind} {name!r} where the journal has "
+                f"{entry.kind} {entry.name!r}. {_REMEDY}"
+            )
+        if entry.inputs != inputs:
+            raise Misuse(f"On replay, {kind} {name!r} got other inputs than before. {_REMEDY}")
+        return entry, False
+
+    def require_all_met(self) -> None:
+        if self.replaying:
+            entry = self._recorded[self.position]
+            raise Misuse(f"On replay it ended before {entry.kind} {entry.name!r}. {_REMEDY}")

@@ -1,0 +1,16 @@
+"""The request that is waiting on a call, as the engine sees it."""
+
+from apps.protocol.requests import LogLevel
+
+
+class Link:
+    """This one leads nowhere, as in the background. The endpoint's leads to a client."""
+
+    gone = False
+    progressed_at = 0.0  # When progress last went out, by `time.monotonic`.
+
+    def progress(self, progress: float, total: float | None, message: str | None) -> None:
+        """May be called from any thread."""
+
+    def log(self, data: object, level: LogLevel, source: str) -> None:
+        """May be called from any thread."""

@@ -1,0 +1,57 @@
+"""How an exception ends a call, sorted by who can mend it. The one place that decides."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from apps.authoring import ProtocolError, StepTimeout, ToolError
+from apps.catalog.operations import Operation
+from apps.catalog.results import ErrorResult
+from apps.protocol import errors, replies
+from apps.protocol.versions import CALL_TOOL
+from apps.protocol.wire import JsonObject
+from apps.runs import faults
+
+# Set on an exception whose traceback has already been reported.
+FAULT_MARK = "_mcp_fault"
+
+
+class Outcome(NamedTuple):
+    result: JsonObject | None = None
+    error: JsonObject | None = None
+    fault: str = ""
+
+
+def of_error(
+    error: BaseException,
+    operation: Operation,
+    name: str,
+    *,
+    run_id: str = "",
+    hidden: Iterable[object] = (),
+) -> Outcome:
+    if isinstance(error, ProtocolError):
+        return Outcome(error=error.to_wire())
+    if isinstance(error, ErrorResult):
+        return Outcome(error.result)
+    if isinstance(error, ToolError | StepTimeout):
+        return of_message(faults.scrub(str(error), hidden), operation.method)
+    reference = getattr(error, FAULT_MARK, "") or faults.report(
+        error, name, team=operation.toolset.team, run_id=run_id, hidden=hidden
+    )
+    message = faults.apology(operation.name, reference)
+    return of_message(message, operation.method, errors.INTERNAL_ERROR)._replace(fault=reference)
+
+
+def of_message(message: str, method: str, code: int = errors.INVALID_PARAMS) -> Outcome:
+    """Only a tool's result can carry an error for the model."""
+    message = message.encode(errors="backslashreplace").decode()
+    if method == CALL_TOOL:
+        return Outcome(replies.tool_error(message))
+    return Outcome(error=ProtocolError(message, code=code).to_wire())
+
+
+def deliver(outcome: Outcome) -> JsonObject:
+    if outcome.error:
+        raise ProtocolError.from_wire(outcome.error)
+    assert outcome.result is not None
+    return outcome.result

@@ -1,0 +1,72 @@
+"""Starting and stopping the engine in a process."""
+
+import asyncio
+import contextvars
+import logging
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+
+from apps.access import changes
+from apps.catalog import registry
+from apps.engine import keeper, sweeper
+from apps.engine.background import Runner
+from apps.engine.execution import draining
+from apps.events import bus
+from apps.runs import transitions
+from apps.runtime import clock, connections, loop, sealing
+from apps.runtime.ticker import Ticker
+
+logger = logging.getLogger("mcpplatform.runs")
+
+
+class Engine:
+    def __init__(self, runner: Runner | None) -> None:
+        """With no `runner`, queued runs are left to the workers."""
+        self.runner = runner
+        self._tickers: list[Ticker] = []
+        self._has_keys = False
+
+    @classmethod
+    def for_server(cls) -> "Engine":
+        return cls(None if settings.REDIS_URL else Runner(settings.MCP_THREADS))
+
+    def start(self) -> None:
+        registry.current()
+        draining.clear()
+        if settings.REDIS_URL:
+            from apps.engine import celery
+
+            transitions.doorbells[:] = [celery.ring]
+        elif self.runner:
+            transitions.doorbells[:] = [self.runner.offer]
+        bus.listen()
+        self._tickers = [
+            Ticker("watch", changes.POLL_INTERVAL, self._keep_in_step).start(),
+            Ticker("keeper", keeper.INTERVAL, keeper.tick).start(),
+            Ticker("sweeper", sweeper.INTERVAL, sweeper.Sweeper(self.runner).tick).start(),
+        ]
+
+    def stop(self) -> None:
+        """Let the steps in flight finish. Each run is then queued for another process."""
+        draining.set()
+        if not keeper.wait_until_idle(settings.MCP_DRAIN.total_seconds()):
+            logger.warning("Stopping with steps unfinished in %s.", sorted(keeper.live_run_ids()))
+        for ticker in self._tickers:
+            ticker.stop()
+
+    def _keep_in_step(self) -> None:
+        changes.poll()
+        clock.synchronize()
+        if not self._has_keys:
+            self._has_keys = bool(sealing.load_keys())
+        # Read-only coroutines use the ORM on asgiref's shared thread, which nothing else tends.
+        loop.current().call_soon_threadsafe(_tend_shared_thread, context=contextvars.Context())
+
+
+_tending: list["asyncio.Future[None]"] = []
+
+
+def _tend_shared_thread() -> None:
+    if not _tending or _tending[0].done():
+        _tending[:] = [asyncio.ensure_future(sync_to_async(connections.drop_if_dead)())]

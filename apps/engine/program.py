@@ -1,0 +1,122 @@
+"""What a run executes: its gates, and then its body."""
+
+import inspect
+import logging
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+
+from django.db import connection
+
+from apps.authoring import Approval, Confirm
+from apps.authoring.handles import current_workspaces
+from apps.authoring.options import Options
+from apps.engine import steps, values, waits
+from apps.engine.attempts import Step
+from apps.engine.calls import handles_in
+from apps.engine.execution import Execution
+from apps.engine.stops import Misuse
+from apps.engine.workflow import AsyncRunWorkflow, RunContext, RunWorkflow
+from apps.protocol import wire
+from apps.protocol.wire import JsonObject
+from apps.runs.states import Kind
+
+BODY = "body"
+
+# The execution whose workflow is running in this context, inside a step or not.
+current_workflow: ContextVar[Execution | None] = ContextVar("current_workflow", default=None)
+
+logger = logging.getLogger("mcpplatform.runs")
+_is_write = re.compile(r"\s*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE)\b", re.I).match
+_RENDERED = values.Rendered()
+
+
+def run(execution: Execution) -> JsonObject:
+    operation = execution.operation
+    execution.handles = handles_in(operation, execution.values)
+    for handle in execution.handles if execution.journal.is_empty else ():
+        execution.store.open(handle)
+    if operation.options.confirm:
+        waits.ask(execution, {"confirm": Confirm(_confirmation(execution))}, gate=True)
+    if operation.in_background:
+        waits.detach(execution)
+    if operation.options.approval:
+        _approval(execution, operation.options.approval)
+    result = _workflow(execution) if operation.signature.is_workflow else _plain(execution)
+    execution.journal.require_all_met()
+    return result
+
+
+def _confirmation(execution: Execution) -> str:
+    confirm = execution.operation.options.confirm
+    if callable(confirm):
+        return str(confirm(MappingProxyType(execution.values)))
+    if isinstance(confirm, str):
+        return confirm.format_map(execution.values)
+    return f"Run {execution.run.name} with {wire.encode(execution.run.arguments).decode()}?"
+
+
+def _approval(execution: Execution, approval: Approval) -> None:
+    def needed() -> bool:
+        try:
+            return approval.when is None or bool(approval.when(MappingProxyType(execution.values)))
+        except Exception as error:
+            name = execution.run.name
+            logger.warning("when= of %s raised %s, so it needs approval.", name, type(error))
+            return True
+
+    if approval.message:
+        message = approval.message.format_map(execution.values)
+    elif isinstance(execution.operation.options.confirm, bool | None):
+        message = f"Run {execution.run.name}"
+    else:
+        message = _confirmation(execution)
+    waits.approval(execution, "approval", message, approval.team, approval.expires, needed=needed)
+
+
+def _plain(execution: Execution) -> JsonObject:
+    context = RunContext(execution)
+    current_workspaces.set(context)
+    kind = _promise(execution.operation.options)
+    step = Step(kind, BODY, lambda: _call(execution, context), _RENDERED, is_body=True)
+    result: JsonObject = steps.perform(execution, step)
+    return result
+
+
+def _promise(options: Options) -> Kind:
+    if options.atomic:
+        return Kind.ATOMIC_STEP
+    return Kind.IDEMPOTENT_STEP if options.idempotent or options.read_only else Kind.STEP
+
+
+def _workflow(execution: Execution) -> JsonObject:
+    def refuse_stray_writes(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
+        if not execution.busy_with and _is_write(str(sql)):
+            message = (
+                "A database write outside a step would be repeated on replay. "
+                "Move it into flow.atomic_step(...)."
+            )
+            raise execution.refuse(Misuse(message))
+        return execute(sql, *rest)
+
+    flow = RunWorkflow(execution)
+    current_workspaces.set(flow)
+    token = current_workflow.set(execution)
+    try:
+        with connection.execute_wrapper(refuse_stray_writes):
+            is_async = execution.operation.signature.is_async
+            result = _call(execution, AsyncRunWorkflow(flow) if is_async else flow)
+    finally:
+        current_workflow.reset(token)
+    return _RENDERED.dump(result).shown  # type: ignore[no-any-return]
+
+
+def _call(execution: Execution, context: object) -> JsonObject:
+    operation = execution.operation
+    name = operation.signature.context_name
+    value = operation.function(**{**execution.values, **({name: context} if name else {})})
+    if inspect.isawaitable(value):
+        value = execution.wait_for(value)
+    return operation.render(value, execution.run.name)

@@ -1,0 +1,74 @@
+"""`requestState`: a signed pointer to a run and a round. The run itself stays in the database."""
+
+import hashlib
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.conf import settings
+from itsdangerous import BadData, URLSafeSerializer
+from itsdangerous.encoding import base64_decode, base64_encode
+
+from apps.engine.calls import Call
+from apps.protocol import wire
+from apps.protocol.errors import ProtocolError
+from apps.runs.models import Run
+from apps.runtime import clock
+
+LIFETIME = timedelta(minutes=15)
+MAX_LENGTH = 1024
+
+
+class Pointer(NamedTuple):
+    run_id: str
+    round: int
+
+
+def issue(call: Call, digest: str, run: Run) -> str:
+    # The expiry is ours, by the database's clock: itsdangerous refuses a timestamp from a host
+    # whose clock is ahead.
+    expires = int(clock.timestamp() + LIFETIME.total_seconds())
+    return _serializer().dumps([run.id, run.round, _binding(call, digest), expires])
+
+
+def read(call: Call, digest: str) -> Pointer:
+    run_id, seen_round, binding, expires = _verified(call.request_state or "")
+    if binding != _binding(call, digest):
+        raise invalid()
+    if clock.timestamp() > expires:
+        raise ProtocolError("The requestState has expired. Make the call again without it.")
+    return Pointer(run_id, seen_round)
+
+
+def invalid() -> ProtocolError:
+    return ProtocolError(
+        "The requestState is not valid for this caller, name and arguments. Send it back "
+        "unchanged with the original call, or make the call again without it."
+    )
+
+
+def _verified(state: str) -> tuple[str, int, str, int]:
+    if len(state) > MAX_LENGTH or not state.isascii():
+        raise invalid()
+    signature = state.rpartition(".")[2]
+    try:
+        # Base64 has several spellings of one signature, and only ours was not tampered with.
+        if base64_encode(base64_decode(signature)).decode() != signature:
+            raise invalid()
+        run_id, seen_round, binding, expires = _serializer().loads(state)
+    except BadData:
+        raise invalid() from None
+    return run_id, seen_round, binding, expires
+
+
+def _binding(call: Call, digest: str) -> str:
+    parts = [call.caller.user_id, call.caller.client_id, call.operation.method, call.name, digest]
+    return hashlib.sha256(wire.encode(parts)).hexdigest()[:32]
+
+
+def _serializer() -> URLSafeSerializer:
+    # itsdangerous signs with the last key, and accepts any of them.
+    return URLSafeSerializer(
+        [*settings.SECRET_KEY_FALLBACKS, settings.SECRET_KEY],
+        salt="mcpplatform.request-state",
+        signer_kwargs={"digest_method": hashlib.sha256, "key_derivation": "hmac"},
+    )

@@ -1,0 +1,41 @@
+"""A step: its recorded value if it has one, or else one attempt at it."""
+
+from typing import Any
+
+from apps.engine import failures
+from apps.engine.attempts import Attempt, Step
+from apps.engine.execution import Execution
+from apps.engine.stops import Halted, Misuse
+from apps.runs.models import Entry
+from apps.runs.states import Kind, State
+from apps.runtime import canonical
+
+# A step that takes its process down every time must not do so for ever.
+MAX_CRASHES = 10
+
+
+def perform(execution: Execution, step: Step) -> Any:
+    with execution.busy(step.name):
+        entry, is_new = execution.journal.meet(step.kind, step.name, step.inputs)
+        if entry.state not in (State.DONE, State.FAILED):
+            execution.before_new_work()
+            if not is_new:
+                _prepare_to_repeat(execution, entry)
+            Attempt(execution, step, entry).make()
+        if step.kind != Kind.WORKSPACE:
+            execution.store.agreed.clear()
+        if entry.state == State.DONE:
+            value = step.codec.load(entry.stored)
+            if entry.sealed:
+                execution.hidden += canonical.secrets_in(value)
+            return value
+    raise failures.rebuild(entry.value)
+
+
+def _prepare_to_repeat(execution: Execution, entry: Entry) -> None:
+    if entry.kind == Kind.STEP and entry.state != State.AGAIN:
+        raise Misuse(f"Step {entry.name!r} has started once, and will not be repeated on a guess.")
+    limit = MAX_CRASHES + execution.operation.options.retries
+    if entry.state == State.STARTED and entry.attempt >= limit:
+        raise Halted(f"Step {entry.name!r} was interrupted {entry.attempt} times, and is given up.")
+    entry.attempt += 1

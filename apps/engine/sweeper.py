@@ -1,0 +1,54 @@
+"""Every process looks for what is due, so that no scheduler has to be kept alive."""
+
+import time
+
+from apps.engine import keeper
+from apps.engine.background import Runner
+from apps.runs import retention, sweeping
+from apps.runs.leases import LEASE
+from apps.runs.models import Run
+from apps.runs.states import Status
+from apps.runtime import clock, connections
+from apps.workspaces import upkeep
+
+INTERVAL = 0.25
+BATCH = 200
+PURGE_INTERVAL = 600.0
+
+
+class Sweeper:
+    def __init__(self, runner: Runner | None) -> None:
+        self._runner = runner
+        self._spare_leases_until = 0.0
+        self._was_away = False
+        self._purge_at = 0.0
+
+    def tick(self) -> None:
+        try:
+            self._sweep()
+        except connections.DATABASE_AWAY:
+            self._was_away = True
+            raise
+
+    def _sweep(self) -> None:
+        if self._was_away:
+            # Nobody could renew during the outage either, so a lapsed lease proves nothing yet.
+            self._spare_leases_until = time.monotonic() + LEASE.total_seconds()
+        statuses = [Status.WAITING]
+        if time.monotonic() >= self._spare_leases_until:
+            statuses.append(Status.RUNNING)
+        due = Run.objects.filter(status__in=statuses, due_at__lte=clock.now()).order_by("due_at")
+        due_ids = list(due.values_list("id", flat=True)[:BATCH])
+        self._was_away = False
+        live = keeper.live_run_ids() if due_ids else set()
+        for run_id in due_ids:
+            if run_id not in live:
+                sweeping.attend(run_id)
+        if self._runner:
+            self._runner.collect_overdue()
+        if time.monotonic() >= self._purge_at and not purge_batch():
+            self._purge_at = time.monotonic() + PURGE_INTERVAL
+
+
+def purge_batch() -> int:
+    return retention.purge_batch() + upkeep.purge_batch()

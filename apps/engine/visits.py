@@ -1,0 +1,132 @@
+"""One request's dealings with a run: starting it, joining it or answering it. On a thread."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from apps.authoring import ToolError
+from apps.catalog import builtin
+from apps.engine import advance, idempotency, request_state, stored_arguments
+from apps.engine.calls import Call
+from apps.protocol.errors import quote
+from apps.runs import admission, answers, lookup, transitions
+from apps.runs.leases import LEASE, Lease
+from apps.runs.models import Run
+from apps.runs.states import Awaiting, Status
+
+DEFAULT_QUEUE = "default"
+
+
+@dataclass
+class Visit:
+    call: Call
+    digest: str = ""
+    run_id: str = ""  # Set once the run is stored and this request's answers are in.
+    joined_by: str = ""  # The `KeySource`, if this call repeats an earlier one.
+    problems: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_poll(self) -> bool:
+        """Whether this is `platform_result`, asking after another call's run."""
+        return self.call.operation.toolset is builtin.platform
+
+
+def polled_run(call: Call) -> Run:
+    run_id = call.values["run"].strip()
+    run = lookup.find(call.caller, run_id)
+    if run is None or run.method != call.operation.method:
+        raise ToolError(f"There is no run {quote(run_id)}. Pass the id from the pending answer.")
+    return run
+
+
+def attend(visit: Visit) -> Run:
+    """Do all that this request can do for its run, and return the run as it then stands."""
+    call = visit.call
+    visit.digest = call.operation.parser.digest(call.given, call.values)
+    if call.request_state is not None:
+        run = _answer(visit)
+    elif visit.is_poll:
+        run = polled_run(call)
+    else:
+        run = _start_or_join(visit)
+    visit.run_id = run.id
+    if run.awaiting == Awaiting.CALLER:
+        run = answers.unpause(run.id)
+    return lookup.with_questions(_go_on(visit, run))
+
+
+def _go_on(visit: Visit, run: Run) -> Run:
+    if run.status != Status.QUEUED or run.detached:
+        return run
+    run = advance.advance(run, visit.call.link)
+    if run.status == Status.QUEUED and not run.detached:
+        transitions.wake(run)
+    return run
+
+
+def _start_or_join(visit: Visit) -> Run:
+    call, operation = visit.call, visit.call.operation
+    call.client.require(operation.needs)
+    run = _new_run(call, visit.digest)
+    keys = idempotency.keys_for(call, run)
+    run.guarded = bool(keys)
+    if key := admission.admit(run, keys):
+        visit.joined_by = key.source
+        return key.run
+    if run.detached:
+        transitions.wake(run)
+        return run
+    visit.run_id = run.id
+    run = advance.execute(Lease(run), operation, call.link, call.values)
+    return _answer_unsigned(visit, run) if operation.options.read_only else run
+
+
+def _new_run(call: Call, digest: str) -> Run:
+    operation, caller = call.operation, call.caller
+    run = Run(
+        user_id=caller.user_id,
+        client_id=caller.client_id,
+        credential=caller.credential,
+        client=msgspec.structs.asdict(call.client),
+        method=operation.method,
+        name=call.name,
+        toolset=operation.toolset.name,
+        team=operation.toolset.team,
+        version=operation.version,
+        queue=operation.options.queue or DEFAULT_QUEUE,
+        digest=digest,
+        **stored_arguments.columns(call),
+    )
+    if operation.in_background and not operation.options.confirm:
+        run.status, run.detached = Status.QUEUED, True
+        run.due_at = run.created_at + transitions.DOORBELL_GRACE
+    else:  # Born claimed, which saves a write.
+        run.status, run.epoch, run.due_at = Status.RUNNING, 1, run.created_at + LEASE
+    return run
+
+
+def _answer(visit: Visit) -> Run:
+    call = visit.call
+    pointer = request_state.read(call, visit.digest)
+    run = lookup.find(call.caller, pointer.run_id)
+    if run is None:
+        raise request_state.invalid()
+    if run.awaiting == Awaiting.INPUT:
+        given = call.responses or {}
+        receipt = answers.record(run.id, given, seen_round=pointer.round, inline=True)
+        run, visit.problems = receipt.run, receipt.problems
+        if receipt.accepted or run.awaiting == Awaiting.INPUT:
+            return run
+    admission.count_duplicate(run, "resent answer")
+    return run
+
+
+def _answer_unsigned(visit: Visit, run: Run) -> Run:
+    """Answers that come with no state cost nothing to believe where nothing can change."""
+    while visit.call.responses and run.awaiting == Awaiting.INPUT and not run.detached:
+        receipt = answers.record(run.id, visit.call.responses, unsigned=True, inline=True)
+        visit.problems = receipt.problems
+        if not receipt.accepted:
+            break
+        run = _go_on(visit, receipt.run)
+    return run

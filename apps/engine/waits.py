@@ -1,0 +1,185 @@
+"""Waiting: for the caller's answers, for an approver, for a timer."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from apps.approvals.models import ApprovalRequest
+from apps.authoring import Decision, Declined, Expired, Rejected
+from apps.authoring.questions import Question
+from apps.engine import forms
+from apps.engine.execution import Execution
+from apps.engine.stops import Halted, Misuse, Released
+from apps.protocol.versions import CALL_TOOL
+from apps.protocol.wire import JsonObject
+from apps.runs import faults
+from apps.runs.models import Entry, Run
+from apps.runs.responses import Unusable
+from apps.runs.states import Awaiting, Kind, State, Status
+from apps.runtime import canonical, clock
+
+MAX_ROUNDS = 10
+# How long a question stays open. An identical call, or `platform_result`, gets it again.
+BEFORE_ANY_STEP = timedelta(hours=1)
+AFTER_A_STEP = timedelta(hours=24)
+IN_THE_BACKGROUND = timedelta(days=30)
+
+
+def ask(execution: Execution, questions: Mapping[str, Question], *, gate: bool = False) -> Any:
+    """A gate's text follows from the run's arguments, so it is not an input to compare."""
+    with execution.busy(next(iter(questions), "")):
+        met = {name: _meet(execution, name, each, gate) for name, each in questions.items()}
+        entries = [entry for entry, _ in met.values()]
+        if new := [entry for entry, is_new in met.values() if is_new]:
+            _put(execution, new)
+        refused = [entry for entry in entries if entry.state in (State.DECLINED, State.EXPIRED)]
+        if not refused:
+            return _read_answers(execution, questions, entries)
+    raise _refusal(refused[0])
+
+
+def approval(
+    execution: Execution,
+    name: str,
+    message: str,
+    team: str | None,
+    expires: timedelta,
+    *,
+    needed: Any = None,
+) -> Decision | None:
+    """For a gate, `needed` is called once to say whether to ask at all."""
+    team = team or execution.operation.toolset.team
+    with execution.busy(name):
+        _require_tool(execution, "an approval")
+        inputs = canonical.digest([team, "" if needed else message])
+        entry, is_new = execution.journal.meet(Kind.APPROVAL, name, inputs)
+        if is_new:
+            execution.before_new_work()
+            if needed is None or needed():
+                _request_approval(execution, entry, str(message), team, clock.now() + expires)
+            entry.end(State.DONE)
+            execution.lease.write([entry])
+        if entry.state == State.DONE:
+            _hold_to_what_was_seen(execution, entry)
+            return Decision(**entry.value) if entry.value else None
+    raise _refusal(entry)
+
+
+def sleep(execution: Execution, name: str, duration: timedelta) -> None:
+    with execution.busy(name):
+        _require_tool(execution, "a timer")
+        inputs = canonical.digest(duration.total_seconds())
+        entry, is_new = execution.journal.meet(Kind.SLEEP, name, inputs)
+        if is_new:
+            execution.before_new_work()
+            until = clock.now() + duration
+            entry.request = {"until": until.isoformat()}
+            note = f"Sleeping until {until:%Y-%m-%d %H:%M:%S} UTC."
+            execution.suspend(Awaiting.TIMER, until, [entry], detached=True, note=note)
+
+
+def detach(execution: Execution) -> None:
+    with execution.busy("detach"):
+        _require_tool(execution, "a task")
+        if not execution.run.detached:
+            execution.heed_cancel_or_desertion()
+            execution.lease.release(Status.QUEUED, detached=True)
+            raise Released
+
+
+def _meet(execution: Execution, name: str, question: Question, gate: bool) -> tuple[Entry, bool]:
+    kind, request = forms.to_request(question)
+    entry, is_new = execution.journal.meet(kind, name, "" if gate else canonical.digest(request))
+    if is_new:
+        entry.request = request
+        if kind == Kind.CONFIRM:
+            entry.request["seen"] = _revisions(execution.store.snapshot(execution.handles))
+    return entry, is_new
+
+
+def _put(execution: Execution, entries: list[Entry]) -> None:
+    execution.before_new_work()
+    run = execution.run
+    if run.round >= MAX_ROUNDS and not (run.detached and execution.client.supports("tasks")):
+        raise Halted(
+            f"{run.name} was stopped after {MAX_ROUNDS} rounds of questions, the most that a call "
+            "may have. Its author can put several in one round with flow.ask_all()."
+        )
+    for entry in entries:
+        entry.round = run.round + 1
+    note = f"Waiting for an answer to {', '.join(repr(entry.name) for entry in entries)}."
+    execution.suspend(Awaiting.INPUT, _question_expiry, entries, round=run.round + 1, note=note)
+
+
+def _question_expiry(run: Run) -> datetime:
+    if run.detached:
+        return clock.now() + IN_THE_BACKGROUND
+    return clock.now() + (AFTER_A_STEP if run.started else BEFORE_ANY_STEP)
+
+
+def _read_answers(
+    execution: Execution, questions: Mapping[str, Question], entries: list[Entry]
+) -> dict[str, Any]:
+    values, again = {}, []
+    for entry in entries:
+        answer = entry.stored.open()
+        execution.hidden += [
+            answer[key] for key in entry.request.get("secret", ()) if key in answer
+        ]
+        try:
+            values[entry.name] = forms.to_value(questions[entry.name], answer)
+        except Unusable as problem:
+            if execution.journal.replaying:
+                raise Misuse(f"The answer to {entry.name!r} no longer fits its model.") from None
+            entry.request["problem"] = faults.scrub(str(problem), execution.hidden)
+            entry.state, entry.value, entry.sealed = State.WAITING, None, ""
+            entry.attempt, entry.finished_at = entry.attempt + 1, None
+            again.append(entry)
+        _hold_to_what_was_seen(execution, entry)
+    if again:
+        _put(execution, again)
+    return values
+
+
+def _request_approval(
+    execution: Execution, entry: Entry, message: str, team: str, expires_at: datetime
+) -> None:
+    workspaces = execution.store.snapshot(execution.handles)
+    entry.request = {"message": message, "team": team, "seen": _revisions(workspaces)}
+    request = ApprovalRequest(
+        run_id=execution.run.id,
+        position=entry.position,
+        team=team,
+        message=message,
+        workspaces=workspaces,
+        expires_at=expires_at,
+    )
+    note = f"Waiting for approval by the team {team}."
+    execution.suspend(
+        Awaiting.APPROVAL, expires_at, [entry], request.save, detached=True, note=note
+    )
+
+
+def _revisions(workspaces: JsonObject) -> dict[str, int]:
+    return {handle: shown["revision"] for handle, shown in workspaces.items()}
+
+
+def _hold_to_what_was_seen(execution: Execution, entry: Entry) -> None:
+    for handle, revision in (entry.request or {}).get("seen", {}).items():
+        execution.store.agreed.setdefault(handle, revision)
+
+
+def _require_tool(execution: Execution, what: str) -> None:
+    if execution.run.method != CALL_TOOL:
+        raise Misuse(f"A prompt or resource can wait only for input, not for {what}.")
+
+
+def _refusal(entry: Entry) -> Exception:
+    if entry.state == State.REJECTED:
+        reason = f": {entry.value['reason']}" if entry.value["reason"] else "."
+        return Rejected(f"Rejected by {entry.value['by']} of {entry.request['team']}{reason}")
+    what = f"{Kind(entry.kind).label.lower()} {entry.name!r}"
+    if entry.state == State.EXPIRED:
+        return Expired(f"The {what} expired unanswered, so the call went no further.")
+    verb = "dismissed (cancelled)" if entry.value["action"] == "cancel" else "declined"
+    return Declined(f"The {what} was {verb}, so the call went no further.")

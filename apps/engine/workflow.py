@@ -1,0 +1,189 @@
+"""The real `Context`, `Workflow` and `AsyncWorkflow` of a run."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from pydantic import BaseModel
+
+from apps.authoring import AsyncWorkflow, Decision, Handle, Workflow
+from apps.authoring.options import APPROVAL_EXPIRY, as_duration
+from apps.authoring.questions import Question
+from apps.engine import steps, values, waits
+from apps.engine.attempts import Step
+from apps.engine.context import SENT, ReadOnlyContext
+from apps.engine.execution import Execution
+from apps.engine.stops import Misuse
+from apps.protocol.requests import LogLevel
+from apps.runs.states import Kind
+from apps.runtime import canonical
+
+P = ParamSpec("P")
+R = TypeVar("R")
+M = TypeVar("M", bound=BaseModel)
+
+
+class RunContext(ReadOnlyContext):
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution.operation, execution.caller, execution.client, execution.link)
+        self.execution = execution
+        self.store = execution.store
+
+    @property
+    def cancelled(self) -> bool:
+        stop = self.execution.should_stop
+        self.execution.saw_cancel |= stop and self.execution.run.cancel_requested
+        return stop
+
+    def key(self, name: str = "") -> str:
+        """Short and plain ASCII, as payment providers want it, whatever the step's name."""
+        run_id = self.execution.run.id
+        return f"{run_id}_{hashlib.sha256(name.encode()).hexdigest()[:16]}" if name else run_id
+
+    def progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> Awaitable[None]:
+        if self.execution.journal.replaying:
+            return SENT
+        self.execution.progress = float(progress), total and float(total), message and str(message)
+        return super().progress(progress, total, message)
+
+    def log(self, data: object, level: LogLevel = "info") -> Awaitable[None]:
+        return SENT if self.execution.journal.replaying else super().log(data, level)
+
+    def create_workspace(self, state: M, *, team: str | None = None) -> Handle[M]:
+        self._require_writable()
+        return self.store.create(state, team)
+
+    def edit(self, handle: Handle[M]) -> AbstractContextManager[M]:
+        self._require_writable()
+        return self.store.edit(handle)
+
+    def close(self, handle: Handle[M]) -> None:
+        self._require_writable()
+        self.store.close(handle)
+
+    def _require_writable(self) -> None:
+        if self.operation.options.read_only:
+            raise self.read_only_error()
+
+
+class RunWorkflow(RunContext, Workflow):
+    def step(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._perform(Kind.STEP, name, fn, args, kwargs)
+
+    def idempotent_step(
+        self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        return self._perform(Kind.IDEMPOTENT_STEP, name, fn, args, kwargs)
+
+    def atomic_step(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._perform(Kind.ATOMIC_STEP, name, fn, args, kwargs)
+
+    def ask_all(self, /, **questions: Question) -> dict[str, Any]:
+        answers: dict[str, Any] = waits.ask(self.execution, questions)
+        return answers
+
+    def approval(
+        self,
+        name: str,
+        message: str,
+        *,
+        team: str | None = None,
+        expires: timedelta = APPROVAL_EXPIRY,
+    ) -> Decision:
+        decision = waits.approval(self.execution, name, message, team, as_duration(expires))
+        assert decision
+        return decision
+
+    def sleep(self, name: str, seconds: float | timedelta) -> None:
+        waits.sleep(self.execution, name, as_duration(seconds))
+
+    def detach(self) -> None:
+        waits.detach(self.execution)
+
+    def create_workspace(self, state: M, *, team: str | None = None) -> Handle[M]:
+        create = partial(super().create_workspace, state, team=team)
+        return self._journaled("create", type(state).__name__, create, Handle[type(state)])  # type: ignore[misc]
+
+    def read(self, handle: Handle[M]) -> M:
+        return self._journaled("read", handle.handle, partial(super().read, handle), handle.model)
+
+    def close(self, handle: Handle[M]) -> None:
+        self._journaled("close", handle.handle, partial(super().close, handle), None)
+
+    def edit(self, handle: Handle[M]) -> AbstractContextManager[M]:
+        if not self.execution.busy_with:
+            raise self.execution.refuse(
+                Misuse("edit() would be repeated on replay. Move it into flow.atomic_step(...).")
+            )
+        return super().edit(handle)
+
+    def _perform(
+        self, kind: Kind, name: str, fn: Callable[..., R], args: Any, kwargs: dict[str, Any]
+    ) -> R:
+        self.execution.require_idle(name)
+        try:
+            codec = values.codec_for(fn)
+        except Misuse as misuse:
+            raise self.execution.refuse(misuse) from None
+        with self.execution.busy(name):  # A secret's fingerprint may need the database.
+            inputs = canonical.digest([args, kwargs])
+        step = Step(kind, name, partial(fn, *args, **kwargs), codec, inputs)
+        result: R = steps.perform(self.execution, step)
+        return result
+
+    def _journaled(self, action: str, subject: str, work: Callable[[], R], hint: Any) -> R:
+        """Inside a step it is part of that step. Outside, it is a small step of its own."""
+        if self.execution.busy_with:
+            return work()
+        name = f"{action} workspace #{self.execution.journal.position}"
+        step = Step(Kind.WORKSPACE, name, work, values.typed(hint), canonical.digest(subject))
+        result: R = steps.perform(self.execution, step)
+        return result
+
+
+class AsyncRunWorkflow(AsyncWorkflow):
+    """Each call hops to the thread that holds the run, and goes through the one engine."""
+
+    def __init__(self, workflow: RunWorkflow) -> None:
+        self._workflow = workflow
+        self._awaited: str | None = None
+        self.caller, self.client = workflow.caller, workflow.client
+
+    @property
+    def cancelled(self) -> bool:
+        return self._workflow.cancelled
+
+    def key(self, name: str = "") -> str:
+        return self._workflow.key(name)
+
+    def progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> Awaitable[None]:
+        return self._workflow.progress(progress, total, message)
+
+    def log(self, data: object, level: LogLevel = "info") -> Awaitable[None]:
+        return self._workflow.log(data, level)
+
+    async def _relay(self, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+        call = sync_to_async(getattr(self._workflow, method.__name__))
+        if method is Workflow.create_workspace and self._workflow.execution.busy_with:
+            return await call(*args, **kwargs)  # type: ignore[no-any-return]
+        name = str(args[0]) if args else method.__name__
+        if self._awaited:
+            raise self._workflow.execution.refuse(
+                Misuse(
+                    f"{name!r} was reached inside or beside {self._awaited!r}. Await steps and "
+                    "waits one at a time, in the workflow's own body."
+                )
+            )
+        self._awaited = name
+        try:
+            return await call(*args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            self._awaited = None

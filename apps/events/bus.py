@@ -1,0 +1,83 @@
+"""Topics within this process, relayed to the others where there is Redis."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeAlias
+
+from django.conf import settings
+from django.db import connections, transaction
+
+from apps.protocol.wire import Json
+
+if TYPE_CHECKING:
+    from apps.events.relay import Relay
+
+Subscriber: TypeAlias = Callable[[Json], object]
+
+# Published within a process when events from the others may have been missed.
+RECONNECTED = "reconnected"
+
+logger = logging.getLogger("mcpplatform.events")
+
+_subscribers: dict[str, dict[Subscriber, None]] = {}
+_lock = threading.Lock()
+
+
+def subscribe(topic: str, subscriber: Subscriber) -> None:
+    """`subscriber` is called on the publisher's thread, so it must be quick."""
+    with _lock:
+        _subscribers.setdefault(topic, {})[subscriber] = None
+
+
+def unsubscribe(topic: str, subscriber: Subscriber) -> None:
+    with _lock:
+        remaining = _subscribers.get(topic, {})
+        remaining.pop(subscriber, None)
+        if not remaining:
+            _subscribers.pop(topic, None)
+
+
+def publish(topic: str, data: Json = None) -> None:
+    """Tell every process, once the transaction in progress (if any) has committed."""
+    after_commit(partial(_broadcast, topic, data))
+
+
+def publish_here(topic: str, data: Json = None) -> None:
+    with _lock:
+        subscribers = list(_subscribers.get(topic, ()))
+    for subscriber in subscribers:
+        try:
+            subscriber(data)
+        except Exception:
+            logger.exception("A subscriber of %r failed.", topic)
+
+
+def after_commit(action: Callable[[], object]) -> None:
+    # Django's on_commit alone would open a connection just to learn that there is no transaction.
+    if connections["default"].in_atomic_block:
+        transaction.on_commit(action)
+    else:
+        action()
+
+
+def listen() -> None:
+    """Start receiving the other processes' events."""
+    if relay := _relay():
+        relay.listen(publish_here, on_connect=partial(publish_here, RECONNECTED))
+
+
+def _broadcast(topic: str, data: Json) -> None:
+    publish_here(topic, data)
+    if relay := _relay():
+        relay.send(topic, data)
+
+
+@cache
+def _relay() -> "Relay | None":
+    if not settings.REDIS_URL:
+        return None
+    from apps.events.relay import Relay
+
+    return Relay(settings.REDIS_URL)

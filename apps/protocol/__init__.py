@@ -1,0 +1,1 @@
+"""The Model Context Protocol as data: no Django and no I/O."""

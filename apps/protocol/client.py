@@ -1,0 +1,46 @@
+"""What a client says about itself."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from apps.protocol.errors import MISSING_CAPABILITY, ProtocolError
+from apps.protocol.versions import TASKS
+from apps.protocol.wire import JsonObject
+
+_DECLARATIONS: dict[str, JsonObject] = {
+    "elicitation": {"elicitation": {"form": {}}},
+    "sampling": {"sampling": {}},
+    "roots": {"roots": {}},
+    "tasks": {"extensions": {TASKS: {}}},
+}
+
+
+class Client(msgspec.Struct, frozen=True):
+    """Self-reported, so good for display and for choosing a question, never for trust."""
+
+    protocol_version: str
+    name: str
+    version: str
+    capabilities: JsonObject
+
+    def supports(self, feature: str) -> bool:
+        """Whether it declared "elicitation" (forms), "sampling", "roots" or "tasks"."""
+        if feature == "tasks":
+            extensions = self.capabilities.get("extensions")
+            return isinstance(extensions, dict) and extensions.get(TASKS) is not None
+        declared = self.capabilities.get(feature)
+        if not isinstance(declared, dict):
+            return False
+        # A client that names no mode means forms.
+        return feature != "elicitation" or "form" in declared or "url" not in declared
+
+    def require(self, features: Iterable[str]) -> None:
+        missing = sorted({feature for feature in features if not self.supports(feature)})
+        if missing:
+            required = {k: v for feature in missing for k, v in _DECLARATIONS[feature].items()}
+            raise ProtocolError(
+                f"This request needs a client that supports {' and '.join(missing)}.",
+                code=MISSING_CAPABILITY,
+                data={"requiredCapabilities": required},
+            )

@@ -1,0 +1,80 @@
+"""JSON-RPC errors, each with the HTTP status that carries it."""
+
+from typing import Any
+
+from apps.protocol.versions import SUPPORTED
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+
+_STATUS = {
+    PARSE_ERROR: 400,
+    INVALID_REQUEST: 400,
+    METHOD_NOT_FOUND: 404,
+    HEADER_MISMATCH: 400,
+    MISSING_CAPABILITY: 400,
+    UNSUPPORTED_VERSION: 400,
+}
+QUOTE_LIMIT = 200
+
+
+class ProtocolError(Exception):
+    """A JSON-RPC error. The client sees it; the model usually does not."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: int = INVALID_PARAMS,
+        data: Any = None,
+        status: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.data = data
+        self.status = status or _STATUS.get(code, 200)
+
+    def to_wire(self) -> dict[str, Any]:
+        error = {"code": self.code, "message": str(self)}
+        return error if self.data is None else {**error, "data": self.data}
+
+    @classmethod
+    def from_wire(cls, error: dict[str, Any]) -> "ProtocolError":
+        return cls(error["message"], code=error["code"], data=error.get("data"))
+
+
+def quote(value: object) -> str:
+    """A caller's value, fit for a message or a log line: short, escaped and on one line."""
+    text = repr(value[: QUOTE_LIMIT + 1] if isinstance(value, str) else value)
+    return text if len(text) <= QUOTE_LIMIT else f"{text[:QUOTE_LIMIT]}…"
+
+
+def malformed(message: str) -> ProtocolError:
+    return ProtocolError(message, status=400)
+
+
+def refused(status: int, message: str) -> ProtocolError:
+    """The request was turned away at the HTTP level."""
+    return ProtocolError(message, code=INVALID_REQUEST, status=status)
+
+
+def unavailable(reason: str) -> ProtocolError:
+    return ProtocolError(f"{reason} Try again shortly.", code=INTERNAL_ERROR, status=503)
+
+
+def unknown_method(method: str) -> ProtocolError:
+    return ProtocolError(f"Method not found: {quote(method)}.", code=METHOD_NOT_FOUND)
+
+
+def unsupported_version(requested: str) -> ProtocolError:
+    return ProtocolError(
+        f"Unsupported protocol version {quote(requested)}. Supported: {', '.join(SUPPORTED)}.",
+        code=UNSUPPORTED_VERSION,
+        data={"supported": SUPPORTED, "requested": requested[:QUOTE_LIMIT]},
+    )

@@ -1,0 +1,33 @@
+"""Results, errors and notifications as they go out."""
+
+from apps.protocol.errors import ProtocolError
+from apps.protocol.requests import RequestId
+from apps.protocol.wire import JsonObject, encode
+
+
+def result(request_id: RequestId, fields: JsonObject, meta: JsonObject) -> bytes:
+    if "_meta" in fields:
+        meta = {**fields["_meta"], **meta}
+    complete = {"resultType": "complete", **fields, "_meta": meta}
+    return encode({"jsonrpc": "2.0", "id": request_id, "result": complete})
+
+
+def error(request_id: RequestId | None, problem: ProtocolError) -> bytes:
+    known_id = {} if request_id is None else {"id": request_id}
+    return encode({"jsonrpc": "2.0", **known_id, "error": problem.to_wire()})
+
+
+def notification(method: str, params: JsonObject) -> bytes:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def text(message: str) -> JsonObject:
+    return {"type": "text", "text": message}
+
+
+def tool_error(message: str) -> JsonObject:
+    return {"content": [text(message)], "isError": True}
+
+
+def without_none(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

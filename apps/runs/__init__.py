@@ -1,0 +1,1 @@
+"""Runs, their journals and keys, and every transition between states. It executes nothing."""

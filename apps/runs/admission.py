@@ -1,0 +1,99 @@
+"""Starting a run, or finding the one that this call repeats. Unique constraints decide."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db import IntegrityError, transaction
+from django.db.models import F
+
+from apps.access import audit
+from apps.authoring import ToolError
+from apps.protocol.errors import quote, unavailable
+from apps.runs.models import IdempotencyKey, Run
+from apps.runs.states import KeySource
+from apps.runtime import clock, commits, statements
+from apps.runtime.statements import Exists
+
+# A model that never got the answer is likely to ask again, even much later.
+UNDELIVERED_WINDOW = timedelta(hours=24)
+# One that did get it may still repeat itself within the same turn.
+REPEAT_WINDOW = timedelta(seconds=60)
+# Bounds what a client that repeats itself without end can add to the audit log.
+MAX_AUDITED_DUPLICATES = 100
+_MAX_TRIES = 5
+_UNLESS_TAKEN = "ON CONFLICT DO NOTHING"
+
+
+class KeyConflict(ToolError):
+    def __init__(self, key: IdempotencyKey) -> None:
+        super().__init__(
+            f"The idempotency key {quote(key.text)} was already used with other arguments, so "
+            "this call was not run. Repeat the first arguments, or use a new key."
+        )
+
+
+def admit(run: Run, keys: Sequence[IdempotencyKey]) -> IdempotencyKey | None:
+    """Store `run` and return None, or return the key by which an earlier run has this call."""
+    for _ in range(_MAX_TRIES):
+        if _insert(run, keys):
+            return None
+        slots = IdempotencyKey.objects.filter(slot__in=[key.slot for key in keys])
+        taken = list(slots.select_related("run").order_by("run_id"))
+        holders = [key for key in taken if _holds(key)]
+        for key in taken:
+            if key not in holders:
+                IdempotencyKey.objects.filter(slot=key.slot, run=key.run).delete()
+        if holders:
+            return _join(run, keys, holders)
+    raise unavailable("Too many identical calls arrived at once.")
+
+
+def count_duplicate(run: Run, how: str) -> None:
+    Run.objects.filter(pk=run.pk).update(duplicates=F("duplicates") + 1)
+    if run.duplicates < MAX_AUDITED_DUPLICATES:
+        audit.record("run.repeated", run.id, by=run.user.username, team=run.team, how=str(how))
+
+
+def _insert(run: Run, keys: Sequence[IdempotencyKey]) -> bool:
+    if not keys:
+        return bool(commits.commit([statements.insert(run)]))
+    first, *others = keys
+    won = Exists(IdempotencyKey, {"slot": first.slot, "run_id": run.id})
+    batch = [statements.insert(first, on_conflict=_UNLESS_TAKEN)]
+    batch += [statements.insert(row, only_if=won) for row in (run, *others)]
+    try:
+        return bool(commits.commit(batch))
+    except IntegrityError:
+        return False
+
+
+def _holds(key: IdempotencyKey) -> bool:
+    run, now = key.run, clock.now()
+    if run.finished_at is None:
+        return True
+    if key.source == KeySource.DEDUPE:
+        return run.took_effect and key.expires_at is not None and now < key.expires_at
+    if key.source != KeySource.OPEN_RUN:
+        return run.started
+    if run.delivered_at is None:
+        return (run.started or run.detached) and now < run.finished_at + UNDELIVERED_WINDOW
+    return run.took_effect and now < run.delivered_at + REPEAT_WINDOW
+
+
+def _join(
+    repeat: Run, keys: Sequence[IdempotencyKey], holders: list[IdempotencyKey]
+) -> IdempotencyKey:
+    for key in holders:
+        if key.run.digest != repeat.digest:
+            IdempotencyKey.objects.filter(slot=key.slot).update(conflicts=F("conflicts") + 1)
+            raise KeyConflict(key)
+    first = holders[0]
+    with transaction.atomic():
+        count_duplicate(first.run, first.source)
+        IdempotencyKey.objects.filter(slot=first.slot).update(replays=F("replays") + 1)
+        # A retry that brings only this call's other key must find the same run.
+        for key in keys:
+            if key not in holders:
+                key.run = first.run
+                commits.commit([statements.insert(key, on_conflict=_UNLESS_TAKEN)])
+    return first

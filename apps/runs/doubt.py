@@ -1,0 +1,92 @@
+"""An at-most-once step that may or may not have happened, and the ways to settle it."""
+
+from enum import StrEnum
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from apps.access import audit, people
+from apps.access.errors import InvalidChange, NotAllowed
+from apps.protocol.wire import Json
+from apps.runs import transitions
+from apps.runs.models import Entry, Run
+from apps.runs.states import Kind, State, Status
+from apps.runtime.storage import Stored
+
+
+class Verdict(StrEnum):
+    HAPPENED = "happened"
+    RUN_AGAIN = "run_again"
+    FAIL = "fail"
+
+
+def unfinished_step(run: Run) -> Entry | None:
+    return Entry.objects.filter(run=run, kind=Kind.STEP, state=State.STARTED).first()
+
+
+def changes(run: Run, step: Entry, cause: str) -> dict[str, Any]:
+    note = f"In doubt: step '{step.name}' of {run.name} may or may not have happened ({cause})."
+    # Whoever settles it will not be waiting for the caller to reconnect.
+    return {"note": note, "detached": True}
+
+
+def record(run: Run, step: Entry, cause: str) -> None:
+    audit.record("run.in_doubt", run.id, by=None, team=run.team, step=step.name, cause=cause)
+
+
+def may_settle(run: Run, user: User) -> bool:
+    return run.user_id != user.pk and people.decides_for(user, run.team)
+
+
+def conclude(
+    run_id: str, seen: Entry, verdict: Verdict, *, by: User, value: Stored | None, reason: str
+) -> Run:
+    """`seen` is the step that was ruled on. `value` is its checked value, if it happened."""
+    with transitions.locked(run_id) as run:
+        require_settleable(run, by)
+        step = unfinished_step(run)
+        if step is None or (step.position, step.attempt) != (seen.position, seen.attempt):
+            raise InvalidChange("This doubt has just been settled, and the run is in another.")
+        detail: Json = {"verdict": verdict.value, "step": step.name, "reason": reason}
+        audit.record("run.settled", run.id, by=by, team=run.team, **detail)
+        if verdict is Verdict.FAIL:
+            message = f"{by.username} checked step '{step.name}' and marked it failed. {reason}"
+            step.end(State.FAILED, Stored({"message": message.strip()}, ""))
+            transitions.move(run, Status.FAILED, **transitions.failure(run, message.strip()))
+        elif verdict is Verdict.HAPPENED:
+            step.end(State.DONE, value)
+            transitions.move(run, Status.QUEUED, took_effect=True, fault="")
+        else:
+            step.state = State.AGAIN
+            transitions.move(run, Status.QUEUED, fault="")
+        step.save()
+        return run
+
+
+def require_settleable(run: Run, by: User) -> None:
+    if not may_settle(run, by):
+        raise NotAllowed(f"It takes an approver of {run.team}, other than the requester.")
+    if run.status != Status.IN_DOUBT:
+        raise InvalidChange(f"This run is {run.get_status_display().lower()}, not in doubt.")
+
+
+def finish_late(step: Entry) -> None:
+    """A step that was given up on has ended after all. If nobody has ruled yet, that settles it."""
+    with transitions.locked(step.run_id) as run:
+        open_states = (State.STARTED, State.AGAIN)
+        row = Entry.objects.filter(run=run, position=step.position, attempt=step.attempt)
+        if row.filter(state=step.state, finished_at=step.finished_at).exists():
+            return  # The write had gone through, though its acknowledgement was lost.
+        # A run that is queued to repeat the step has not been claimed yet, so it can be spared.
+        settles = run.status in (Status.IN_DOUBT, Status.QUEUED) and bool(
+            row.filter(state__in=open_states).update(
+                state=step.state, value=step.value, sealed=step.sealed, finished_at=step.finished_at
+            )
+        )
+        detail: Json = {"step": step.name, "attempt": step.attempt, "value": step.value}
+        detail |= {"state": str(step.state), "settles": settles}
+        audit.record("run.step_finished_late", run.id, by=None, team=run.team, **detail)
+        if step.state == State.DONE:
+            Run.objects.filter(pk=run.pk).update(took_effect=True)
+        if settles and run.status == Status.IN_DOUBT:
+            transitions.move(run, Status.QUEUED, fault="")

@@ -1,0 +1,102 @@
+"""The right to execute a run. Every write names the epoch, which fences out a former holder."""
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from django.db import connections, transaction
+
+from apps.runs import transitions
+from apps.runs.models import Entry, Run
+from apps.runs.states import Status
+from apps.runtime import clock, commits, statements
+from apps.runtime.connections import DATABASE_AWAY, drop_if_dead
+from apps.runtime.statements import Exists, Statement
+
+HEARTBEAT = timedelta(seconds=5)
+# Outlasts two missed beats, so that a short database stall starts no second worker.
+LEASE = 3 * HEARTBEAT
+# A step's outcome exists only in this process's memory, so recording it is worth a long wait.
+WRITE_PATIENCE = timedelta(minutes=30)
+WRITE_PAUSE = 0.5
+
+logger = logging.getLogger("mcpplatform.runs")
+
+
+class LeaseLost(BaseException):
+    """The run has moved on without this process."""
+
+
+class Lease:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.epoch = run.epoch
+        self.renewed_at = time.monotonic()
+        self.wanted = True
+
+    def give_up(self) -> None:
+        """Stop renewing it. If its release could not be stored, it will lapse."""
+        self.wanted = False
+
+    def write(self, entries: Sequence[Entry] = (), **changes: Any) -> None:
+        """Commit journal entries together with an update of the run that proves ownership."""
+        changes.setdefault("updated_at", clock.now())
+        mine = {"id": self.run.id, "epoch": self.epoch, "status": Status.RUNNING}
+        held = Exists(Run, mine, lock=True)
+        replace = statements.replacing(Entry, "run_id", "position")
+        batch = [statements.insert(entry, only_if=held, on_conflict=replace) for entry in entries]
+        batch.append(statements.update(Run, changes, mine))
+        if not _commit_patiently(batch):
+            raise LeaseLost(self.run.id)
+        self.run.assign(changes)
+
+    def release(self, status: Status, entries: Sequence[Entry] = (), **changes: Any) -> None:
+        self.write(entries, **transitions.changes_for(self.run, status, **changes))
+        transitions.announce(self.run)
+
+
+def claim(run: Run) -> Lease | None:
+    """Take a queued run, unless someone else has claimed or cancelled it since it was read."""
+    if run.status != Status.QUEUED:
+        return None
+    changes = transitions.changes_for(
+        run, Status.RUNNING, epoch=run.epoch + 1, due_at=clock.now() + LEASE
+    )
+    unchanged = {"id": run.id, "epoch": run.epoch, "status": Status.QUEUED}
+    if not commits.commit([statements.update(Run, changes, unchanged)]):
+        return None
+    run.assign(changes)
+    return Lease(run)
+
+
+def renew(leases: Iterable[Lease]) -> None:
+    """Rows that are locked are skipped: their holder is writing, and so plainly alive."""
+    by_id = {lease.run.id: lease for lease in leases}
+    if not by_id:
+        return
+    with transaction.atomic():
+        running = Run.objects.filter(pk__in=by_id, status=Status.RUNNING)
+        rows = running.select_for_update(skip_locked=True, no_key=True).values_list("id", "epoch")
+        mine = [run_id for run_id, epoch in rows if by_id[run_id].epoch == epoch]
+        Run.objects.filter(pk__in=mine).update(due_at=clock.now() + LEASE)
+    for run_id in mine:
+        by_id[run_id].renewed_at = time.monotonic()
+
+
+def _commit_patiently(batch: list[Statement]) -> int:
+    database = connections["default"]
+    if database.in_atomic_block:
+        transitions.limit_lock()
+        return commits.commit(batch)
+    deadline = time.monotonic() + WRITE_PATIENCE.total_seconds()
+    while True:
+        try:
+            return commits.commit(batch)
+        except DATABASE_AWAY as error:
+            if time.monotonic() > deadline:
+                raise
+            logger.debug("Waiting for the database to record a step: %r", error)
+        time.sleep(WRITE_PAUSE)
+        drop_if_dead()

@@ -1,0 +1,40 @@
+"""A caller's own runs. Anyone else's id looks unknown."""
+
+import re
+
+from apps.authoring import Caller
+from apps.runs.models import RUN_ID, Entry, Run
+from apps.runs.states import Awaiting, State
+from apps.runtime import clock, commits, statements
+
+_is_run_id = re.compile(RUN_ID).fullmatch
+
+
+def load(run_id: str) -> Run | None:
+    return statements.fetch(Run, run_id)
+
+
+def find(caller: Caller, run_id: str) -> Run | None:
+    run = load(run_id) if _is_run_id(run_id) else None
+    if run is None or (run.user_id, run.client_id) != (caller.user_id, caller.client_id):
+        return None
+    return with_questions(run) if caller.may_use(run.toolset, run.team) else None
+
+
+def with_questions(run: Run) -> Run:
+    if run.awaiting == Awaiting.INPUT:
+        # The run was read first, so it may have moved on: leave a later round to a later look.
+        waiting = Entry.objects.filter(run=run, state=State.WAITING, round__lte=run.round)
+        run.questions = tuple(waiting)
+    return run
+
+
+def awaits_delivery(run: Run) -> bool:
+    return run.finished and run.guarded and run.delivered_at is None
+
+
+def note_delivery(run: Run) -> None:
+    """Once its caller has the outcome, an identical call soon stops joining a guarded run."""
+    if awaits_delivery(run):
+        run.delivered_at = clock.now()
+        commits.commit([statements.update(Run, {"delivered_at": run.delivered_at}, {"id": run.id})])

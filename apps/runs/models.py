@@ -1,0 +1,170 @@
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import models
+
+from apps.access import people
+from apps.runs.states import FINISHED, Awaiting, KeySource, Kind, State, Status
+from apps.runtime import clock
+from apps.runtime.fields import JsonText
+from apps.runtime.storage import Stored
+
+RUN_ID = r"run_[0-9a-f]{36}"
+
+
+def new_run_id() -> str:
+    """Ordered by time, so that indexes grow at one end, and then 100 random bits."""
+    return f"run_{time.time_ns() // 1_000_000:011x}{secrets.randbits(100):025x}"
+
+
+class RunQuerySet(models.QuerySet["Run"]):
+    def visible_to(self, user: User) -> "RunQuerySet":
+        """A person's own runs, and those of the toolsets of teams that they decide for."""
+        if user.is_superuser:
+            return self
+        return self.filter(
+            models.Q(user=user) | models.Q(team__in=people.teams_of(user, deciding=True))
+        )
+
+
+class Run(models.Model):
+    id = models.CharField(primary_key=True, max_length=40, default=new_run_id)
+
+    # Who asked.
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, db_index=False)
+    client_id = models.CharField(max_length=200, blank=True)
+    credential = models.CharField(max_length=200)
+    client = JsonText()
+
+    # What for. `name` is a tool's or prompt's name, or a resource's URI.
+    method = models.CharField(max_length=32)
+    name = models.TextField()
+    toolset = models.CharField(max_length=64)
+    team = models.CharField(max_length=64)
+    version = models.CharField(max_length=64, blank=True)
+    queue = models.CharField(max_length=64)
+    arguments = JsonText()  # With defaults resolved and secrets masked.
+    given = JsonText(null=True)  # As sent, where that differs and holds no secret.
+    sealed = models.TextField(blank=True)  # Both forms, encrypted, where there is a secret.
+    digest = models.CharField(max_length=64)
+    guarded = models.BooleanField(default=False)  # Whether repeats of the call are looked for.
+
+    # How it stands. `due_at` is when the sweeper looks next: a lease's end, a timer, an expiry.
+    status = models.CharField(max_length=16, choices=Status)
+    awaiting = models.CharField(max_length=16, choices=Awaiting, blank=True)
+    note = JsonText(default="")
+    epoch = models.PositiveIntegerField(default=0)
+    due_at = models.DateTimeField(null=True)
+    round = models.PositiveIntegerField(default=0)
+    detached = models.BooleanField(default=False)
+    cancel_requested = models.BooleanField(default=False)
+    started = models.BooleanField(default=False)
+    took_effect = models.BooleanField(default=False)
+    duplicates = models.PositiveIntegerField(default=0)
+
+    # How it ended: with a result, or with a JSON-RPC error.
+    result = JsonText(null=True)
+    error = JsonText(null=True)
+    fault = models.CharField(max_length=32, blank=True)
+
+    created_at = models.DateTimeField(default=clock.now)
+    updated_at = models.DateTimeField(default=clock.now)
+    finished_at = models.DateTimeField(null=True)
+    delivered_at = models.DateTimeField(null=True)
+
+    objects = RunQuerySet.as_manager()
+
+    # The entries that wait for the caller's answer, where whoever loaded the run needs them.
+    questions: "tuple[Entry, ...]" = ()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["user", "-id"], name="mcp_runs_by_user"),
+            models.Index(fields=["team", "-id"], name="mcp_runs_by_team"),
+            models.Index(fields=["status", "due_at"], name="mcp_runs_due"),
+            models.Index(
+                fields=["finished_at"],
+                name="mcp_runs_finished",
+                condition=models.Q(finished_at__isnull=False),
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def finished(self) -> bool:
+        return self.status in FINISHED
+
+    def assign(self, changes: Mapping[str, Any]) -> None:
+        for name, value in changes.items():
+            setattr(self, name, value)
+
+
+class Entry(models.Model):
+    """One line of a run's journal: a step or a wait, and how it turned out."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="journal", db_index=False)
+    position = models.PositiveIntegerField()
+    name = models.CharField(max_length=128)
+    kind = models.CharField(max_length=16, choices=Kind)
+    inputs = models.CharField(max_length=64, blank=True)  # A digest.
+    state = models.CharField(max_length=16, choices=State)
+    attempt = models.PositiveIntegerField(default=1)
+    round = models.PositiveIntegerField(default=0)
+    request = JsonText(null=True)  # What was asked, or the schema of a step's value.
+    value = JsonText(null=True)  # The answer, the step's value, or how it failed.
+    sealed = models.TextField(blank=True)
+    created_at = models.DateTimeField(default=clock.now)
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["position"]
+        verbose_name_plural = "entries"
+        constraints = [
+            models.UniqueConstraint(fields=["run", "position"], name="mcp_one_entry_a_position")
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.value, self.sealed)
+
+    def end(self, state: State, stored: Stored | None = None) -> None:
+        self.state, self.finished_at = state, clock.now()
+        self.value, self.sealed = stored or (None, "")
+
+
+class IdempotencyKey(models.Model):
+    """While this row exists, a call with the same slot joins its run instead of starting one."""
+
+    slot = models.CharField(primary_key=True, max_length=64)
+    run = models.ForeignKey(Run, models.CASCADE, related_name="keys")
+    source = models.CharField(max_length=16, choices=KeySource)
+    text = models.TextField(blank=True)
+    expires_at = models.DateTimeField(null=True)
+    replays = models.PositiveIntegerField(default=0)
+    conflicts = models.PositiveIntegerField(default=0)
+
+    def __str__(self) -> str:
+        return self.text or self.get_source_display()
+
+
+class Fault(models.Model):
+    """An unexpected exception. Callers get the reference; the traceback stays here."""
+
+    reference = models.CharField(primary_key=True, max_length=32)
+    at = models.DateTimeField(default=clock.now, db_index=True)
+    team = models.CharField(max_length=64, blank=True)
+    subject = models.TextField()
+    run_id = models.CharField(max_length=40, blank=True)
+    traceback = models.TextField()
+
+    def __str__(self) -> str:
+        return self.reference

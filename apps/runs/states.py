@@ -1,0 +1,67 @@
+"""The lifecycle of a run, and the words of its journal."""
+
+from django.db.models import TextChoices
+
+
+class Status(TextChoices):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    IN_DOUBT = "in_doubt", "In doubt"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+FINISHED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED, Status.EXPIRED})
+NEXT: dict[str, frozenset[str]] = {
+    Status.QUEUED: frozenset({Status.RUNNING, Status.CANCELLED}),
+    Status.RUNNING: frozenset({Status.QUEUED, Status.WAITING, Status.IN_DOUBT, *FINISHED}),
+    Status.WAITING: frozenset({Status.QUEUED, Status.CANCELLED, Status.EXPIRED}),
+    Status.IN_DOUBT: frozenset({Status.QUEUED, Status.FAILED}),
+    **dict.fromkeys(FINISHED, frozenset()),
+}
+
+
+class Awaiting(TextChoices):
+    INPUT = "input"
+    APPROVAL = "approval"
+    TIMER = "timer"
+    RETRY = "retry", "Another attempt"
+    CALLER = "caller", "The caller's return"
+
+
+class Kind(TextChoices):
+    STEP = "step", "At-most-once step"
+    IDEMPOTENT_STEP = "idempotent_step"
+    ATOMIC_STEP = "atomic_step"
+    ASK = "ask", "Question"
+    CONFIRM = "confirm", "Confirmation"
+    SAMPLE = "sample", "Sampling request"
+    ROOTS = "roots", "Roots request"
+    APPROVAL = "approval"
+    SLEEP = "sleep"
+    WORKSPACE = "workspace"
+
+
+class State(TextChoices):
+    """Of one journal entry."""
+
+    STARTED = "started"
+    AGAIN = "again", "To be run again"
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+    DECLINED = "declined"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    WITHDRAWN = "withdrawn"
+
+
+class KeySource(TextChoices):
+    HEADER = "header", "Idempotency-Key header"
+    META = "meta", "Request _meta"
+    ARGUMENT = "argument", "Tool argument"
+    DEDUPE = "dedupe", "Dedupe window"
+    OPEN_RUN = "open_run", "Identical open call"

@@ -1,0 +1,87 @@
+"""Changing a run that no process holds: under its row lock, in one commit with what follows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from django.db import connection, transaction
+from django.dispatch import Signal
+
+from apps.events import bus
+from apps.protocol import replies
+from apps.protocol.errors import INTERNAL_ERROR, ProtocolError
+from apps.protocol.versions import CALL_TOOL
+from apps.runs.models import Entry, Run
+from apps.runs.states import FINISHED, NEXT, State, Status
+from apps.runtime import clock
+
+# After this long, the sweeper assumes that a queued run's doorbell was lost.
+DOORBELL_GRACE = timedelta(seconds=1)
+
+# Sent, inside the transaction, with `run` and the `state` that its open waits were given.
+waits_closed = Signal()
+# Whoever executes runs adds itself here. With nobody, the sweeper of some process finds the run.
+doorbells: list[Callable[[Run], None]] = []
+
+
+def topic(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def limit_lock() -> None:
+    """Have the database free a run's row if this process freezes before it commits."""
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")
+
+
+@contextmanager
+def locked(run_id: str, *, skip_locked: bool = False) -> Iterator[Run]:
+    with transaction.atomic():
+        limit_lock()
+        yield Run.objects.select_for_update(skip_locked=skip_locked, no_key=True).get(pk=run_id)
+
+
+def changes_for(run: Run, status: Status, **changes: Any) -> dict[str, Any]:
+    """Every column that moving to `status` sets. The one place where NEXT is enforced."""
+    if status not in NEXT[run.status]:
+        raise ValueError(f"A run cannot go from {run.status} to {status}.")
+    now = clock.now()
+    due_at: datetime | None = now + DOORBELL_GRACE if status == Status.QUEUED else None
+    implied = {"status": status, "awaiting": "", "note": "", "due_at": due_at, "updated_at": now}
+    if status in FINISHED:
+        implied["finished_at"] = now
+    return implied | changes
+
+
+def move(run: Run, status: Status, *, ring: bool = True, **changes: Any) -> None:
+    """`run` must be locked. `ring=False` is for a caller that will claim it right away."""
+    changes = changes_for(run, status, **changes)
+    run.assign(changes)
+    run.save(update_fields=changes)
+    announce(run, ring=ring)
+
+
+def announce(run: Run, *, ring: bool = True) -> None:
+    bus.publish(topic(run.id))
+    if ring and run.status == Status.QUEUED:
+        wake(run)
+
+
+def wake(run: Run) -> None:
+    for doorbell in doorbells:
+        bus.after_commit(partial(doorbell, run))
+
+
+def failure(run: Run, message: str, code: int = INTERNAL_ERROR) -> dict[str, Any]:
+    """The columns that tell the caller `message`, in the form that the run's method has."""
+    if run.method == CALL_TOOL:
+        return {"result": replies.tool_error(message)}
+    return {"error": ProtocolError(message, code=code).to_wire()}
+
+
+def close_waits(run: Run, state: State) -> None:
+    Entry.objects.filter(run=run, state=State.WAITING).update(state=state, finished_at=clock.now())
+    waits_closed.send(Run, run=run, state=state)

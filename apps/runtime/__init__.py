@@ -1,0 +1,1 @@
+"""What every layer needs from its process: threads, connections, the clock, sealed storage."""

@@ -1,0 +1,71 @@
+"""Database connections of long-lived threads, which no request signal looks after."""
+
+import threading
+import time
+from typing import Any
+from weakref import WeakSet
+
+from django.conf import settings
+from django.db import InterfaceError, OperationalError, close_old_connections, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+DATABASE_AWAY = (OperationalError, InterfaceError)
+# PostgreSQL's classes for a lost connection, a deadlock, exhausted resources and a shutdown.
+_PASSING_STATES = ("08", "40", "53", "57P")
+# A connection that rested this long is probed before it is trusted.
+_TRUSTED_FOR = 1.0
+
+
+class _Thread(threading.local):
+    database: BaseDatabaseWrapper | None = None
+    probed_at = 0.0
+
+
+_thread = _Thread()
+_opened: WeakSet[BaseDatabaseWrapper] = WeakSet()
+_lock = threading.Lock()
+
+
+@receiver(connection_created)
+def _remember(connection: BaseDatabaseWrapper, **_: Any) -> None:
+    _thread.database = connection
+    with _lock:
+        _opened.add(connection)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Tells a database that is away or overwhelmed from a query that is wrong."""
+    if not isinstance(error, DATABASE_AWAY) or error.__cause__ is None:
+        return False
+    if sqlite_code := getattr(error.__cause__, "sqlite_errorname", None):
+        return bool(sqlite_code != "SQLITE_ERROR")
+    state = getattr(error.__cause__, "sqlstate", None)
+    return state is None or state.startswith(_PASSING_STATES)
+
+
+def drop_if_dead() -> None:
+    database = _thread.database
+    if database is None or database.in_atomic_block:
+        return
+    moment = time.monotonic()
+    if database.errors_occurred or moment - _thread.probed_at > _TRUSTED_FOR:
+        _thread.probed_at = moment
+        close_old_connections()
+
+
+def drop_if_surplus() -> None:
+    """Threads outnumber the connections that PostgreSQL allows, so few may keep an idle one."""
+    database = _thread.database
+    if database is None or database.in_atomic_block or len(_opened) <= settings.MCP_CONNECTIONS:
+        return
+    drop()
+
+
+def drop() -> None:
+    if (database := _thread.database) is not None:
+        connections.close_all()
+        _thread.database = None
+        with _lock:
+            _opened.discard(database)

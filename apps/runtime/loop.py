@@ -1,0 +1,40 @@
+"""The process's one event loop, on which all of the authors' coroutines run."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from asgiref.sync import SyncToAsync, async_to_sync
+
+R = TypeVar("R")
+
+_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()
+
+
+def adopt(loop: asyncio.AbstractEventLoop) -> None:
+    global _loop
+    _loop = loop
+
+
+def current() -> asyncio.AbstractEventLoop:
+    """The server's loop; a process that serves nothing gets one on a thread of its own."""
+    global _loop
+    with _lock:
+        if _loop is None or _loop.is_closed():
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="loop", daemon=True).start()
+        return _loop
+
+
+def wait_for(function: Callable[[], Awaitable[R]]) -> R:
+    """Run a coroutine on the loop while this thread serves its `sync_to_async` calls.
+
+    Those calls then share this thread's transaction, which is what makes async steps atomic.
+    """
+    # Left to itself, asgiref would start a new loop, which breaks clients kept between calls.
+    SyncToAsync.threadlocal.main_event_loop = current()
+    SyncToAsync.threadlocal.main_event_loop_pid = os.getpid()
+    return async_to_sync(function)()

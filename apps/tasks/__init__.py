@@ -1,0 +1,1 @@
+"""The Tasks extension: a view of runs, with no state of its own."""

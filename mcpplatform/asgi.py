@@ -1,0 +1,69 @@
+"""The one ASGI application: the endpoint and the probes first, and Django for the rest."""
+
+import asyncio
+import os
+import signal
+import threading
+from types import FrameType
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mcpplatform.settings")
+
+from django.core.asgi import get_asgi_application
+
+site = get_asgi_application()
+
+from django.core.signals import request_finished  # noqa: E402
+
+from apps.endpoint import health, hub  # noqa: E402
+from apps.endpoint.application import Endpoint  # noqa: E402
+from apps.endpoint.exchange import Receive, Scope, Send  # noqa: E402
+from apps.engine.execution import draining  # noqa: E402
+from apps.engine.process import Engine  # noqa: E402
+from apps.runtime import connections, loop  # noqa: E402
+
+_ROUTES = {"/mcp": Endpoint(), "/healthz": health.alive, "/readyz": health.ready}
+_ROUTES |= {f"{path}/": route for path, route in _ROUTES.items()}
+
+
+async def application(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "http":
+        await _ROUTES.get(scope["path"], site)(scope, receive, send)  # type: ignore[operator]
+    elif scope["type"] == "lifespan":
+        await _live(receive, send)
+
+
+async def _live(receive: Receive, send: Send) -> None:
+    await receive()
+    loop.adopt(asyncio.get_running_loop())
+    engine = Engine.for_server()
+    await asyncio.to_thread(engine.start)
+    _drain_on_signals()
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await asyncio.to_thread(engine.stop)
+    await send({"type": "lifespan.shutdown.complete"})
+
+
+def _drain_on_signals() -> None:
+    """The server announces its shutdown only after open streams have ended, so listen first."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    running, streams = asyncio.get_running_loop(), hub.current()
+    servers_own = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+
+    def drain(number: int, frame: FrameType | None) -> None:
+        draining.set()
+        running.call_soon_threadsafe(streams.close)
+        if callable(handler := servers_own[signal.Signals(number)]):
+            handler(number, frame)
+
+    for each in servers_own:
+        signal.signal(each, drain)
+
+
+def _close_connection(**_: object) -> None:
+    # Django gives each of its own requests a new thread, whose connection nothing would reuse.
+    connections.drop()
+
+
+request_finished.connect(_close_connection)

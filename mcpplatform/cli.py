@@ -1,0 +1,79 @@
+"""The `mcpplatform` command: Django's `manage.py`, with errors as one line."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import django
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import execute_from_command_line
+from django.db import OperationalError
+
+from mcpplatform import environment
+
+USAGE = """\
+usage: mcpplatform COMMAND [options]
+
+  demo      serve example toolsets, and print how to connect and sign in
+  new       write a starter toolset with a test
+  serve     serve the endpoint, the console and the API
+  worker    execute background runs, in a cluster
+  migrate   bring the database up to date
+  check     check the settings and the toolsets
+  user      add people, and put them in teams
+  key       create, list and revoke keys
+  grant     let another team or user use a toolset
+
+Each takes --help. Django's own commands work too: mcpplatform help
+"""
+
+
+def main() -> None:
+    arguments = _apply_early_options(sys.argv[1:])
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(USAGE, end="")
+        return None
+    if arguments[0] == "new":  # Needs no settings, and so makes no data folder.
+        from mcpplatform import starter
+
+        return starter.main(arguments[1:])
+    if arguments[0] == "demo":
+        from mcpplatform.demo import configure
+
+        configure()
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mcpplatform.settings")
+    # Last, so that a team's modules can be imported but shadow nothing.
+    sys.path.append(str(Path.cwd()))
+    try:
+        _set_up()
+        execute_from_command_line(["mcpplatform", *arguments])
+    except ImproperlyConfigured as error:
+        sys.exit(f"Error: {error}")
+    except OperationalError as error:
+        sys.exit(f"Error: the database cannot be used: {str(error).splitlines()[0]}")
+
+
+def _apply_early_options(arguments: list[str]) -> list[str]:
+    """These become environment, which settings and child processes both read."""
+    parser = argparse.ArgumentParser("mcpplatform", add_help=False, allow_abbrev=False)
+    parser.add_argument("--tools", action="append", default=[])
+    parser.add_argument("--anonymous")
+    early, rest = parser.parse_known_args(arguments)
+    if early.tools:
+        os.environ["MCP_TOOLS"] = ",".join([environment.text("MCP_TOOLS"), *early.tools])
+    if early.anonymous:
+        os.environ["MCP_ANONYMOUS"] = early.anonymous
+    return rest
+
+
+def _set_up() -> None:
+    try:
+        django.setup()
+    except ModuleNotFoundError as error:
+        missing = f"{error.name}."
+        if not any(f"{app}.".startswith(missing) for app in environment.items("MCP_APPS", ", ")):
+            raise
+        from apps.authoring.errors import import_problem
+
+        raise ImproperlyConfigured(f"MCP_APPS: {import_problem(error)}") from None

@@ -1,0 +1,95 @@
+import gc
+import logging
+import resource
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from django.conf import settings
+from django.core.management import CommandError, CommandParser
+
+from apps.access import people
+from apps.catalog import registry
+from apps.endpoint.origins import is_loopback
+from apps.runtime import connections
+from mcpplatform.management.base import PlatformCommand, add_tools_option
+
+# Longer than a proxy's own, so that the proxy is the one to close an idle connection.
+KEEP_ALIVE_SECONDS = 75
+
+logger = logging.getLogger("mcpplatform.serve")
+
+
+class Command(PlatformCommand):
+    help = "Serve the endpoint, the console and the API on one port."
+    requires_system_checks = ["toolsets", "models"]
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_tools_option(parser)
+        parser.add_argument("--host", default="127.0.0.1")
+        parser.add_argument("--port", type=int, default=8000)
+        parser.add_argument("--workers", type=int, default=1, help="processes; over 1 needs Redis")
+        parser.add_argument("--reload", action="store_true", help="restart when code changes")
+        parser.add_argument(
+            "--anonymous", metavar="USER", help="act as USER with no credentials; loopback only"
+        )
+
+    def run(self, **options: Any) -> None:
+        host, port, workers = options["host"], options["port"], options["workers"]
+        _check_options(host, workers)
+        require_free_port(host, port)
+        _allow_many_streams()
+        connections.drop()
+        address = f"[{host}]" if ":" in host else host
+        logger.info("Serving http://%s:%d/mcp", address, port)
+        gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
+        uvicorn.run(
+            "mcpplatform.asgi:application",
+            host=host,
+            port=port,
+            workers=workers,
+            reload=options["reload"],
+            reload_dirs=_source_folders() if options["reload"] else None,
+            lifespan="on",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=int(settings.MCP_DRAIN.total_seconds()) + 1,
+        )
+
+
+def require_free_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise CommandError(f"Cannot listen on {host}, port {port}: {error}") from None
+
+
+def _check_options(host: str, workers: int) -> None:
+    if workers > 1 and not settings.REDIS_URL:
+        raise CommandError(
+            "--workers above 1 needs REDIS_URL: without Redis, events and notifications would "
+            "reach only the process in which they happen."
+        )
+    if settings.MCP_ANONYMOUS:
+        if not is_loopback(host):
+            raise CommandError(f"--anonymous works only on loopback, and {host} is not.")
+        people.find_user(settings.MCP_ANONYMOUS)
+
+
+def _allow_many_streams() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _source_folders() -> list[str]:
+    toolsets = registry.current().toolsets.values()
+    files = [each.toolset.location.rpartition(":")[0] for each in toolsets]
+    return sorted({str(Path(file).parent) for file in files})

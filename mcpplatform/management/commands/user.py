@@ -1,0 +1,62 @@
+import sys
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management import CommandError, CommandParser
+from django.db import transaction
+
+from apps.access import people
+from apps.access.models import Role
+from mcpplatform.management.base import PlatformCommand
+
+
+class Command(PlatformCommand):
+    help = "Add people, and put them in teams."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        add = actions.add_parser("add", help="add a user, or add to one who exists")
+        add.add_argument("name")
+        add.add_argument(
+            "--team",
+            action="append",
+            default=[],
+            metavar="TEAM[:ROLE]",
+            help=f"roles: {', '.join(Role.values)}; a missing team is created; repeatable",
+        )
+        add.add_argument("--superuser", action="store_true")
+        add.add_argument("--password-stdin", action="store_true", help="for the console")
+        leave = actions.add_parser("leave", help="take a user out of a team")
+        leave.add_argument("name")
+        leave.add_argument("team")
+        actions.add_parser("disable", help="stop a user's keys and sign-in").add_argument("name")
+        actions.add_parser("enable", help="undo disable").add_argument("name")
+        actions.add_parser("list", help="list users with their teams")
+
+    def run(self, **options: Any) -> None:
+        match options["action"]:
+            case "add":
+                self._add(options)
+            case "leave":
+                people.leave(people.find_user(options["name"]), options["team"])
+            case "list":
+                self._list()
+            case action:
+                people.set_active(people.find_user(options["name"]), action == "enable")
+
+    def _add(self, options: dict[str, Any]) -> None:
+        password = sys.stdin.readline().rstrip("\r\n") if options["password_stdin"] else None
+        if password == "":
+            raise CommandError("--password-stdin found no password on standard input.")
+        with transaction.atomic():
+            name = options["name"].strip()
+            user = people.add_user(name, superuser=options["superuser"], password=password)
+            for membership in options["team"]:
+                team, _, role = membership.partition(":")
+                people.join(user, team.strip(), role.strip().lower() or Role.MEMBER)
+
+    def _list(self) -> None:
+        for user in User.objects.order_by("username").prefetch_related("memberships__team"):
+            notes = [f"{each.team}:{each.role}" for each in user.memberships.all()]
+            notes += ["superuser"] * user.is_superuser + ["disabled"] * (not user.is_active)
+            self.stdout.write(f"{user.username}\t{' '.join(notes)}")

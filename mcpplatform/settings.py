@@ -1,0 +1,104 @@
+"""Settings, all from the environment. docs/configuration.md lists the variables."""
+
+import os
+from datetime import timedelta
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from django.core.exceptions import ImproperlyConfigured
+
+from mcpplatform import environment as env
+
+MIB = 1024 * 1024
+
+MCP_DATA_DIR = Path(env.text("MCP_DATA_DIR", ".mcpplatform")).expanduser().resolve()
+MCP_TOOLS = env.items("MCP_TOOLS", f",{os.pathsep}")
+MCP_APPS = env.items("MCP_APPS", ", ")
+MCP_PUBLIC_URL = env.url("MCP_PUBLIC_URL", "https", "http").removesuffix("/mcp")
+MCP_ANONYMOUS = env.text("MCP_ANONYMOUS")
+MCP_SERVER_INFO = {"name": "mcpplatform", "version": version("mcpplatform")}
+
+MCP_MAX_BODY_BYTES = env.count("MCP_MAX_BODY_BYTES", 4 * MIB)
+MCP_MAX_WORKSPACE_BYTES = env.count("MCP_MAX_WORKSPACE_BYTES", MIB)
+MCP_PAGE_SIZE = env.count("MCP_PAGE_SIZE", 200)
+MCP_THREADS = env.count("MCP_THREADS", 32)
+MCP_CONNECTIONS = env.count("MCP_CONNECTIONS", 20)
+MCP_HOLD = timedelta(seconds=env.number("MCP_HOLD_SECONDS", 25))
+MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
+MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
+
+REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
+DATABASES = {"default": env.database(MCP_DATA_DIR)}
+if REDIS_URL and "postgresql" not in DATABASES["default"]["ENGINE"]:
+    raise ImproperlyConfigured("With REDIS_URL set, DATABASE_URL must name a PostgreSQL database.")
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+DEBUG = False
+SECRET_KEY = env.secret_key(MCP_DATA_DIR, cluster=bool(REDIS_URL))
+SECRET_KEY_FALLBACKS = env.items("MCP_OLD_SECRET_KEYS")
+
+_public = urlsplit(MCP_PUBLIC_URL.lower())
+_public_hosts = [_public.hostname] if _public.hostname else []
+CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if MCP_PUBLIC_URL else []
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_public_hosts, *env.items("MCP_ALLOWED_HOSTS")]
+MCP_ALLOWED_ORIGINS = CSRF_TRUSTED_ORIGINS + [
+    origin.lower().rstrip("/") for origin in env.items("MCP_ALLOWED_ORIGINS")
+]
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+
+INSTALLED_APPS = [
+    "mcpplatform",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "apps.runtime",
+    "apps.access",
+    "apps.catalog",
+    "apps.runs",
+    "apps.approvals",
+    "apps.workspaces",
+    *MCP_APPS,
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "mcpplatform.urls"
+STATIC_URL = "/static/"
+USE_TZ = True
+TIME_ZONE = "UTC"
+
+# A wheel carries the templates inside the package; a checkout has them beside it.
+_package = Path(__file__).parent
+_templates = [each / "templates" for each in (_package, _package.parent)]
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [each for each in _templates if each.is_dir()][:1],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {"mcpplatform": {"level": env.text("MCP_LOG_LEVEL", "INFO").upper()}},
+}
