@@ -116,7 +116,7 @@ class Handle(Generic[T]):
             raise DefinitionError("Handle needs the pydantic model of its state: Handle[Cart].")
 
         def attach(value: Any, as_text: Callable[[Any], str]) -> "Handle[Any]":
-            return value if isinstance(value, cls) else cls(as_text(value).strip(), model)
+            return value if isinstance(value, Handle) else Handle(as_text(value).strip(), model)
 
         return core_schema.no_info_wrap_validator_function(
             attach,

@@ -60,7 +60,7 @@ class Parser:
             given = {} if given in (None, "") else leniency.open_string(given, exact=self._exact)
             if not isinstance(given, dict):
                 raise errors.malformed("params.arguments must be an object.")
-        return given  # type: ignore[no-any-return]
+        return given
 
     def validate(self, given: JsonObject) -> dict[str, Any]:
         """The function's keyword arguments. `given` is repaired in place along the way."""

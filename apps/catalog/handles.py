@@ -21,7 +21,7 @@ class HandleGuide:
 
     def learn(self, operation: Operation) -> None:
         taken = self._types_in(operation.signature.arguments)
-        for name in self._types_in(operation.output and operation.output.adapter) - taken:
+        for name in self._types_in(operation.output.adapter if operation.output else None) - taken:
             self._makers.setdefault(name, []).append(operation.name)
 
     def advice(self, type_name: str) -> str:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, NotRequired, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, Union, cast, get_args, get_origin, get_type_hints
 
 import docstring_parser
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -56,7 +56,7 @@ def read(function: Callable[..., Any]) -> Signature:
     )
     if context_type is (Workflow if is_async else AsyncWorkflow):
         raise DefinitionError("Workflow goes with def, and AsyncWorkflow with async def.")
-    arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+    arguments = cast(Any, TypedDict)("Arguments", fields)
     arguments.__pydantic_config__ = ConfigDict(extra="allow" if takes_any else "forbid")
     adapter = TypeAdapter(arguments)
     returns = hints.get("return", Any)

@@ -143,11 +143,11 @@ class Exchange(Link):
             return True
         return b"application/json" not in accept and b"text/event-stream" not in accept
 
-    def _watch(self, serving: "asyncio.Task[None]") -> None:
+    def _watch(self, serving: "asyncio.Task[None] | None") -> None:
         async def until_disconnect() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            if not self.closed:
+            if serving and not self.closed:
                 self.gone = True
                 serving.cancel()
 

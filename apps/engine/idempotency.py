@@ -23,7 +23,7 @@ def keys_for(call: Call, run: Run) -> list[IdempotencyKey]:
     def add(source: KeySource, space: str, identity: str, text: str = "") -> IdempotencyKey:
         scope = [run.user_id, run.client_id, run.name, space, identity]
         slot = hashlib.sha256(wire.encode(scope)).hexdigest()
-        key = IdempotencyKey(slot, run.id, source, storable(text[:MAX_SHOWN]))
+        key = IdempotencyKey(slot, run_id=run.id, source=source, text=storable(text[:MAX_SHOWN]))
         return keys.setdefault(slot, key)
 
     if (value := call.values.get(options.idempotency_key or "")) not in (None, ""):

@@ -58,7 +58,7 @@ class Relay:
     def _receive(
         self, deliver: Callable[[str, Json], None], on_connect: Callable[[], None]
     ) -> None:
-        with self._redis.pubsub() as subscription:  # type: ignore[no-untyped-call]
+        with self._redis.pubsub() as subscription:
             subscription.subscribe(self._channel)
             pinged = False
             while (message := subscription.get_message(timeout=SILENCE)) or not pinged:

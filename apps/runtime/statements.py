@@ -71,7 +71,7 @@ def _prepare(model: type[Model], values: Mapping[str, Any]) -> list[Any]:
     return [fields[name].get_db_prep_save(value, database) for name, value in values.items()]
 
 
-def fetch(model: type[M], primary_key: object) -> M | None:
+def fetch(model: type[M], primary_key: str) -> M | None:
     database = connections["default"]
     sql, names, converters = _select(model, database.vendor)
     with database.cursor() as cursor:
