@@ -11,6 +11,14 @@ from tests.support.services import Postgres, Redis
 ON_POSTGRES = os.environ.get("TEST_DATABASE") == "postgres"
 
 
+def pytest_sessionfinish(session):
+    """In CI nothing is missing, so a skip is a test that has silently stopped running."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nIn CI a skip is a failure.", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
 @pytest.fixture(scope="session")
 def postgres():
     if not Postgres.available():
@@ -39,7 +47,8 @@ def deploy(new_database_url):
     with ExitStack() as stack:
 
         def make(*tools, **options):
-            options.setdefault("database_url", new_database_url())
+            if "database_url" not in options:
+                options["database_url"] = new_database_url()
             deployment = stack.enter_context(Deployment(tools=list(tools), **options))
             deployment.migrate()
             return deployment
