@@ -17,7 +17,6 @@ from django.core.signals import request_finished  # noqa: E402
 from apps.endpoint import health, hub  # noqa: E402
 from apps.endpoint.application import Endpoint  # noqa: E402
 from apps.endpoint.exchange import Receive, Scope, Send  # noqa: E402
-from apps.engine.execution import draining  # noqa: E402
 from apps.engine.process import Engine  # noqa: E402
 from apps.runtime import connections, loop  # noqa: E402
 
@@ -37,14 +36,14 @@ async def _live(receive: Receive, send: Send) -> None:
     loop.adopt(asyncio.get_running_loop())
     engine = Engine.for_server()
     await asyncio.to_thread(engine.start)
-    _drain_on_signals()
+    _drain_on_signals(engine)
     await send({"type": "lifespan.startup.complete"})
     await receive()
     await asyncio.to_thread(engine.stop)
     await send({"type": "lifespan.shutdown.complete"})
 
 
-def _drain_on_signals() -> None:
+def _drain_on_signals(engine: Engine) -> None:
     """The server announces its shutdown only after open streams have ended, so listen first."""
     if threading.current_thread() is not threading.main_thread():
         return
@@ -52,7 +51,7 @@ def _drain_on_signals() -> None:
     servers_own = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
 
     def drain(number: int, frame: FrameType | None) -> None:
-        draining.set()
+        engine.drain()
         running.call_soon_threadsafe(streams.close)
         if callable(handler := servers_own[signal.Signals(number)]):
             handler(number, frame)

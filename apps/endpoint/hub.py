@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
 
-from apps.access import changes
+from apps.access import callers, changes
 from apps.access.callers import Identity
 from apps.catalog import registry
 from apps.endpoint import credentials
@@ -77,6 +77,8 @@ class Hub:
             subscriber = partial(self._soon, partial(self._on_task, task_id))
             self._task_subscribers[task_id] = subscriber
             bus.subscribe(transitions.topic(task_id), subscriber)
+        if callers.cached(listener.credential.value) is not listener.identity:
+            self._on_access(None)  # Access may have changed while the caller was looked up.
         if self.closing:
             listener.end()
 

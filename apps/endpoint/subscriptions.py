@@ -29,7 +29,6 @@ async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonOb
     if len(wanted.task_ids or ()) + len(wanted.resource_subscriptions or ()) > MAX_SUBJECTS:
         raise malformed(f"A stream can follow at most {MAX_SUBJECTS:,} resources and tasks.")
     tasks = await lanes.query(_own_tasks, caller, wanted.task_ids) if wanted.task_ids else []
-    # Identified afresh, with no pause before the hub has it, so that no revocation slips by.
     credential = credentials.presented(exchange)
     listener = Listener(credential, await credentials.identify(credential))
     agreed = _agree(listener, wanted, tasks)
@@ -48,6 +47,7 @@ class Stream:
     def __init__(self, exchange: Exchange, listener: Listener, request: Request) -> None:
         self._exchange = exchange
         self._listener = listener
+        self._client = request.client
         self._meta = {SUBSCRIPTION_ID: request.id}
         self._told: dict[str, int] = {}  # By task: a hash of how it stood when last sent.
         self._finished: set[str] = set()
@@ -87,7 +87,7 @@ class Stream:
                 await self._tell_task(await lanes.query(actions.get, caller, subject))
 
     async def _tell_task(self, run: Run) -> None:
-        task = views.detail(run)
+        task = views.detail(run, self._client)
         standing = [task["status"], task.get("statusMessage"), list(task.get("inputRequests", ()))]
         if self._told.get(run.id) != (mark := hash(wire.encode(standing))):
             self._told[run.id] = mark

@@ -10,7 +10,7 @@ from apps.tasks import actions, views
 
 
 async def get(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
-    return views.detail(await lanes.query(actions.get, caller, _task_id(request)))
+    return views.detail(await lanes.query(actions.get, caller, _task_id(request)), request.client)
 
 
 async def update(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:

@@ -11,13 +11,13 @@ from apps.engine.calls import Call
 from apps.engine.execution import draining
 from apps.engine.visits import Visit
 from apps.events import bus
-from apps.protocol.errors import unavailable
+from apps.protocol.errors import ProtocolError, unavailable
 from apps.protocol.versions import CALL_TOOL
 from apps.protocol.wire import Json, JsonObject
 from apps.runs import answers, lookup, transitions
 from apps.runs.models import Run
 from apps.runs.states import Awaiting, Status
-from apps.runtime import lanes
+from apps.runtime import connections, lanes
 
 # Most calls end within this, and so never subscribe to anything.
 HEAD_START = 0.25
@@ -73,17 +73,28 @@ class Hold:
             if visit.run_id and not self._topic:
                 self._topic = transitions.topic(visit.run_id)
                 bus.subscribe(self._topic, self._on_event)
-            if visit.run_id:
-                run = await lanes.query(self._look)
+            if not visit.run_id:
+                if self._is_overdue(working):
+                    raise unavailable("This toolset is too busy to start the call.")
+            elif run := await self._look_through_outage():
                 # While the job goes on, it may be about to answer the question that it shows.
                 if presenting.is_ready(visit, run) and not (working and run.questions):
                     return run
                 if run.method == CALL_TOOL and self._is_overdue(working):
                     return await lanes.query(_detach, run.id)
-            elif self._is_overdue(working):
-                raise unavailable("This toolset is too busy to start the call.")
             left = self._deadline() - time.monotonic()
             await self._pause(min(POLL_INTERVAL, left) if left > 0 else POLL_INTERVAL)
+
+    async def _look_through_outage(self) -> Run | None:
+        """A 503 invites a retry, so a call that may be taking effect is held for as long as any."""
+        try:
+            return await lanes.query(self._look)
+        except (ProtocolError, *connections.DATABASE_AWAY):
+            if self._visit.is_poll:
+                raise
+            if time.monotonic() < self._deadline():
+                return None
+            raise unavailable(presenting.out_of_reach(self._visit.run_id)) from None
 
     def _look(self) -> Run:
         run = lookup.load(self._visit.run_id)

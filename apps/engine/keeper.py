@@ -1,5 +1,6 @@
 """Looking after the runs that this process is executing: leases, cancels and progress."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 
 from apps.engine.execution import Execution
 from apps.events import bus
-from apps.runs import cancelling, leases, transitions
+from apps.runs import cancelling, faults, leases, transitions
 from apps.runs.leases import HEARTBEAT, Lease
 from apps.runs.models import Run
 from apps.runs.states import Status
@@ -68,12 +69,14 @@ def tick() -> None:
 def _store_progress(execution: Execution) -> None:
     assert execution.progress
     (done, total, message), execution.progress = execution.progress, None
-    count = f"{done:g} of {total:g}" if total else f"{done:g}"
-    note = (message or count)[:MAX_NOTE].encode(errors="backslashreplace").decode()
+    count = f"{done:.15g} of {total:.15g}" if total else f"{done:.15g}"
+    note = faults.scrub(message, execution.hidden) if message else count
+    note = note[:MAX_NOTE].encode(errors="backslashreplace").decode()
     run_id = execution.run.id
     held = Run.objects.filter(pk=run_id, epoch=execution.lease.epoch, status=Status.RUNNING)
     if held.update(note=note, updated_at=clock.now()):
-        bus.publish(transitions.topic(run_id), [done, total, message and note])
+        progress = [done, total, message and note] if math.isfinite(done) else None
+        bus.publish(transitions.topic(run_id), progress)
 
 
 def _cancel(run_id: str) -> None:

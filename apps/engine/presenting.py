@@ -64,6 +64,13 @@ def _pending(run: Run) -> str:
     )
 
 
+def out_of_reach(run_id: str) -> str:
+    return (
+        "The database went away after the call had begun, so it may have taken effect. "
+        f'{RESULT_TOOL} with {{"run": "{run_id}"}} will give the outcome.'
+    )
+
+
 def _in_doubt(run: Run) -> str:
     return (
         f"{run.note} Do not call it again: a person must check and settle it. After that, "

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -26,6 +27,7 @@ class Engine:
         self.runner = runner
         self._tickers: list[Ticker] = []
         self._has_keys = False
+        self._deadline: float | None = None
 
     @classmethod
     def for_server(cls) -> "Engine":
@@ -34,6 +36,7 @@ class Engine:
     def start(self) -> None:
         registry.current()
         draining.clear()
+        self._deadline = None
         if settings.REDIS_URL:
             from apps.engine import celery
 
@@ -47,10 +50,15 @@ class Engine:
             Ticker("sweeper", sweeper.INTERVAL, sweeper.Sweeper(self.runner).tick).start(),
         ]
 
+    def drain(self) -> float:
+        """Start no more steps. Returns the seconds that are left for those in flight."""
+        draining.set()
+        self._deadline = self._deadline or time.monotonic() + settings.MCP_DRAIN.total_seconds()
+        return self._deadline - time.monotonic()
+
     def stop(self) -> None:
         """Let the steps in flight finish. Each run is then queued for another process."""
-        draining.set()
-        if not keeper.wait_until_idle(settings.MCP_DRAIN.total_seconds()):
+        if not keeper.wait_until_idle(self.drain()):
             logger.warning("Stopping with steps unfinished in %s.", sorted(keeper.live_run_ids()))
         for ticker in self._tickers:
             ticker.stop()

@@ -5,7 +5,7 @@ import time
 from apps.engine import keeper
 from apps.engine.background import Runner
 from apps.runs import retention, sweeping
-from apps.runs.leases import LEASE
+from apps.runs.leases import HEARTBEAT, LEASE
 from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock, connections
@@ -14,12 +14,15 @@ from apps.workspaces import upkeep
 INTERVAL = 0.25
 BATCH = 200
 PURGE_INTERVAL = 600.0
+# A process may start just as an outage ends, before the others have renewed their leases.
+GRACE_AT_START = 4 * keeper.INTERVAL
 
 
 class Sweeper:
     def __init__(self, runner: Runner | None) -> None:
         self._runner = runner
-        self._spare_leases_until = 0.0
+        self._spare_leases_until = time.monotonic() + GRACE_AT_START
+        self._answered_at = time.monotonic()
         self._was_away = False
         self._purge_at = 0.0
 
@@ -31,15 +34,7 @@ class Sweeper:
             raise
 
     def _sweep(self) -> None:
-        if self._was_away:
-            # Nobody could renew during the outage either, so a lapsed lease proves nothing yet.
-            self._spare_leases_until = time.monotonic() + LEASE.total_seconds()
-        statuses = [Status.WAITING]
-        if time.monotonic() >= self._spare_leases_until:
-            statuses.append(Status.RUNNING)
-        due = Run.objects.filter(status__in=statuses, due_at__lte=clock.now()).order_by("due_at")
-        due_ids = list(due.values_list("id", flat=True)[:BATCH])
-        self._was_away = False
+        due_ids = self._due_ids()
         live = keeper.live_run_ids() if due_ids else set()
         for run_id in due_ids:
             if run_id not in live:
@@ -48,6 +43,20 @@ class Sweeper:
             self._runner.collect_overdue()
         if time.monotonic() >= self._purge_at and not purge_batch():
             self._purge_at = time.monotonic() + PURGE_INTERVAL
+
+    def _due_ids(self) -> list[str]:
+        sparing = time.monotonic() < self._spare_leases_until
+        statuses = [Status.WAITING] if sparing else [Status.WAITING, Status.RUNNING]
+        due = Run.objects.filter(status__in=statuses, due_at__lte=clock.now()).order_by("due_at")
+        due_ids = list(due.values_list("id", flat=True)[:BATCH])
+        previous, self._answered_at = self._answered_at, time.monotonic()
+        # A database that hangs raises nothing, and shows only as a gap.
+        if self._was_away or self._answered_at - previous > HEARTBEAT.total_seconds():
+            # Nobody could renew during the outage either, so a lapsed lease proves nothing yet.
+            self._spare_leases_until = self._answered_at + LEASE.total_seconds()
+            self._was_away = False
+            return []
+        return due_ids
 
 
 def purge_batch() -> int:

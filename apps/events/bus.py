@@ -7,9 +7,10 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, TypeAlias
 
 from django.conf import settings
-from django.db import connections, transaction
+from django.db import connections
 
 from apps.protocol.wire import Json
+from apps.runtime import loop
 
 if TYPE_CHECKING:
     from apps.events.relay import Relay
@@ -56,10 +57,11 @@ def publish_here(topic: str, data: Json = None) -> None:
 
 def after_commit(action: Callable[[], object]) -> None:
     # Django's on_commit alone would open a connection just to learn that there is no transaction.
-    if connections["default"].in_atomic_block:
-        transaction.on_commit(action)
-    else:
-        action()
+    for database in (connections["default"], loop.home_database.get()):
+        if database and database.in_atomic_block:
+            database.on_commit(action)
+            return
+    action()
 
 
 def listen() -> None:

@@ -57,6 +57,25 @@ class Lease:
         transitions.announce(self.run)
 
 
+def mark_transaction(run: Run) -> None:
+    """Name an atomic step's transaction, so that `end_transactions` can find it."""
+    if (database := connections["default"]).vendor == "postgresql":
+        with database.cursor() as cursor:
+            cursor.execute("SELECT set_config('application_name', %s, true)", [run.id])
+
+
+def end_transactions(run: Run) -> None:
+    """A frozen or vanished holder can no longer commit, but its locks would block the next one."""
+    if (database := connections["default"]).vendor == "postgresql":
+        with database.cursor() as cursor:
+            cursor.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE application_name = %s AND usename = current_user "
+                "AND datname = current_database()",
+                [run.id],
+            )
+
+
 def claim(run: Run) -> Lease | None:
     """Take a queued run, unless someone else has claimed or cancelled it since it was read."""
     if run.status != Status.QUEUED:
@@ -77,6 +96,7 @@ def renew(leases: Iterable[Lease]) -> None:
     if not by_id:
         return
     with transaction.atomic():
+        transitions.limit_lock()
         running = Run.objects.filter(pk__in=by_id, status=Status.RUNNING)
         rows = running.select_for_update(skip_locked=True, no_key=True).values_list("id", "epoch")
         mine = [run_id for run_id, epoch in rows if by_id[run_id].epoch == epoch]

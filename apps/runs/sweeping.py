@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from apps.runs import doubt, transitions
+from apps.runs import doubt, leases, transitions
 from apps.runs.models import Run
 from apps.runs.states import Awaiting, State, Status
 from apps.runtime import clock
@@ -34,6 +34,7 @@ def end_wait_if_due(run: Run) -> None:
 
 def _recover(run: Run) -> None:
     logger.warning("The process that was executing %s has gone silent.", run.id)
+    leases.end_transactions(run)
     if step := doubt.unfinished_step(run):
         cause = "its process stopped"
         transitions.move(run, Status.IN_DOUBT, **doubt.changes(run, step, cause))

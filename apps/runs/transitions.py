@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import InternalError, OperationalError, connection, transaction
 from django.dispatch import Signal
 
 from apps.events import bus
@@ -16,6 +16,7 @@ from apps.protocol.versions import CALL_TOOL
 from apps.runs.models import Entry, Run
 from apps.runs.states import FINISHED, NEXT, State, Status
 from apps.runtime import clock
+from apps.runtime.connections import is_outage
 
 # After this long, the sweeper assumes that a queued run's doorbell was lost.
 DOORBELL_GRACE = timedelta(seconds=1)
@@ -39,9 +40,14 @@ def limit_lock() -> None:
 
 @contextmanager
 def locked(run_id: str, *, skip_locked: bool = False) -> Iterator[Run]:
-    with transaction.atomic():
-        limit_lock()
-        yield Run.objects.select_for_update(skip_locked=skip_locked, no_key=True).get(pk=run_id)
+    try:
+        with transaction.atomic():
+            limit_lock()
+            yield Run.objects.select_for_update(skip_locked=skip_locked, no_key=True).get(pk=run_id)
+    except InternalError as error:
+        if is_outage(error):  # The limit struck. Callers know that as a lost connection.
+            raise OperationalError(*error.args) from error.__cause__
+        raise
 
 
 def changes_for(run: Run, status: Status, **changes: Any) -> dict[str, Any]:

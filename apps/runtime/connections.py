@@ -14,6 +14,8 @@ from django.dispatch import receiver
 DATABASE_AWAY = (OperationalError, InterfaceError)
 # PostgreSQL's classes for a lost connection, a deadlock, exhausted resources and a shutdown.
 _PASSING_STATES = ("08", "40", "53", "57P")
+# The session was ended for resting inside a transaction. Django calls this an internal error.
+_FROZEN_STATE = "25P03"
 # A connection that rested this long is probed before it is trusted.
 _TRUSTED_FOR = 1.0
 
@@ -37,6 +39,8 @@ def _remember(connection: BaseDatabaseWrapper, **_: Any) -> None:
 
 def is_outage(error: BaseException) -> bool:
     """Tells a database that is away or overwhelmed from a query that is wrong."""
+    if getattr(error.__cause__, "sqlstate", None) == _FROZEN_STATE:
+        return True
     if not isinstance(error, DATABASE_AWAY) or error.__cause__ is None:
         return False
     if sqlite_code := getattr(error.__cause__, "sqlite_errorname", None):

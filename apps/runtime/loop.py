@@ -4,11 +4,17 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import TypeVar
 
 from asgiref.sync import SyncToAsync, async_to_sync
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 R = TypeVar("R")
+
+# In a coroutine, the connection of the thread that waits for it, which may be in a transaction.
+home_database: ContextVar[BaseDatabaseWrapper | None] = ContextVar("home_database", default=None)
 
 _loop: asyncio.AbstractEventLoop | None = None
 _lock = threading.Lock()
@@ -37,4 +43,5 @@ def wait_for(function: Callable[[], Awaitable[R]]) -> R:
     # Left to itself, asgiref would start a new loop, which breaks clients kept between calls.
     SyncToAsync.threadlocal.main_event_loop = current()
     SyncToAsync.threadlocal.main_event_loop_pid = os.getpid()
+    home_database.set(connections["default"])
     return async_to_sync(function)()

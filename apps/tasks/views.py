@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from django.conf import settings
 
+from apps.protocol.client import Client
 from apps.protocol.errors import INTERNAL_ERROR, ProtocolError
 from apps.protocol.wire import JsonObject
 from apps.runs import answers, questions
@@ -32,7 +33,7 @@ def summary(run: Run) -> JsonObject:
     return {**task, "statusMessage": run.note} if run.note else task
 
 
-def detail(run: Run) -> JsonObject:
+def detail(run: Run, client: Client) -> JsonObject:
     task = summary(run)
     if task["status"] == "completed":
         task["result"] = {**run.result, "resultType": "complete"}
@@ -40,6 +41,9 @@ def detail(run: Run) -> JsonObject:
         task["error"] = run.error or _fault_as_error(run)
         task["statusMessage"] = task["error"]["message"]
     elif task["status"] == "input_required":
+        # What the call that began the task declared still counts.
+        needs = (questions.CAPABILITY[question.kind] for question in run.questions)
+        client.require(need for need in needs if not Client(**run.client).supports(need))
         task["inputRequests"] = {
             answers.task_key(q): questions.as_request(q) for q in run.questions
         }

@@ -1,7 +1,9 @@
 import gc
 import logging
 import resource
+import signal
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from mcpplatform.management.base import PlatformCommand, add_tools_option
 
 # Longer than a proxy's own, so that the proxy is the one to close an idle connection.
 KEEP_ALIVE_SECONDS = 75
+# uvicorn kills a child that is silent for this long, steps in flight and all.
+CHILD_PATIENCE_SECONDS = 60
 
 logger = logging.getLogger("mcpplatform.serve")
 
@@ -45,6 +49,8 @@ class Command(PlatformCommand):
         address = f"[{host}]" if ":" in host else host
         logger.info("Serving http://%s:%d/mcp", address, port)
         gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
+        # uvicorn repeats the signal once it has drained, which would read as a crash.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         uvicorn.run(
             "mcpplatform.asgi:application",
             host=host,
@@ -58,6 +64,7 @@ class Command(PlatformCommand):
             access_log=False,
             server_header=False,
             proxy_headers=False,
+            timeout_worker_healthcheck=CHILD_PATIENCE_SECONDS,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(settings.MCP_DRAIN.total_seconds()) + 1,
         )
@@ -72,6 +79,8 @@ def require_free_port(host: str, port: int) -> None:
 
 
 def _check_options(host: str, workers: int) -> None:
+    if workers < 1:
+        raise CommandError("--workers must be 1 or more.")
     if workers > 1 and not settings.REDIS_URL:
         raise CommandError(
             "--workers above 1 needs REDIS_URL: without Redis, events and notifications would "

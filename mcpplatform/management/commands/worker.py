@@ -1,13 +1,14 @@
 import logging
 import os
+import signal
 import socket
+import sys
 from typing import Any
 
 from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from apps.engine.background import Runner
-from apps.engine.execution import draining
 from apps.engine.process import Engine
 from apps.engine.visits import DEFAULT_QUEUE
 from mcpplatform.management.base import PlatformCommand, add_tools_option
@@ -38,16 +39,20 @@ class Command(PlatformCommand):
             raise CommandError("--concurrency must be 1 or more.")
         named = ",".join(options["queue"] or [DEFAULT_QUEUE])
         queues = [name.strip() for name in named.split(",") if name.strip()]
+        if not queues:
+            raise CommandError("--queue needs the name of a queue.")
         runner = Runner(options["concurrency"], queues)
         engine = Engine(runner)
-        engine.start()
+        # Steps can start before Celery has put its own handler in place.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         try:
-            _consume(runner, queues)
+            engine.start()
+            _consume(engine, runner, queues)
         finally:
             engine.stop()
 
 
-def _consume(runner: Runner, queues: list[str]) -> None:
+def _consume(engine: Engine, runner: Runner, queues: list[str]) -> None:
     from celery import signals
 
     from apps.engine import celery
@@ -55,7 +60,7 @@ def _consume(runner: Runner, queues: list[str]) -> None:
     celery.runners.append(runner)
     # With a receiver here, Celery leaves logging as the settings have it.
     signals.setup_logging.connect(lambda **_: None, weak=False)
-    signals.worker_shutting_down.connect(lambda **_: draining.set(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: engine.drain(), weak=False)
     signals.worker_ready.connect(
         lambda **_: logger.info("Worker ready for the queues %s.", ", ".join(queues)), weak=False
     )
