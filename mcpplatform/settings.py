@@ -49,6 +49,9 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
 
 INSTALLED_APPS = [
     "mcpplatform",
+    # Neither replaces the default site or looks for admin.py: the console lists its own sections.
+    "unfold.apps.BasicAppConfig",
+    "django.contrib.admin.apps.SimpleAdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -60,6 +63,7 @@ INSTALLED_APPS = [
     "apps.runs",
     "apps.approvals",
     "apps.workspaces",
+    "apps.console",
     *MCP_APPS,
 ]
 MIDDLEWARE = [
@@ -70,6 +74,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "apps.console.middleware.DatabaseOutage",
 ]
 ROOT_URLCONF = "mcpplatform.urls"
 STATIC_URL = "/static/"
@@ -94,11 +99,39 @@ TEMPLATES = [
     }
 ]
 
+LOGIN_URL = "admin:login"
+LOGIN_REDIRECT_URL = "admin:index"
+LOGOUT_REDIRECT_URL = "admin:login"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
+    for name in ("MinimumLength", "CommonPassword")
+]
+UNFOLD = {
+    "SITE_TITLE": "mcpplatform",
+    "SITE_HEADER": "mcpplatform",
+    "SITE_SYMBOL": "verified_user",
+    "SITE_URL": None,
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}console/icon.svg"}],
+    "STYLES": [f"{STATIC_URL}console/console.css"],
+}
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["apps.api.credentials.BearerKey"],
+    "DEFAULT_PERMISSION_CLASSES": ["apps.api.credentials.HasScope"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
+    "DEFAULT_PAGINATION_CLASS": "apps.api.pages.ById",
+    "DEFAULT_METADATA_CLASS": None,
+    "EXCEPTION_HANDLER": "apps.api.errors.to_response",
+}
+
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {"mcpplatform": {"level": env.text("MCP_LOG_LEVEL", "INFO").upper()}},
+    "loggers": {
+        "mcpplatform": {"level": env.text("MCP_LOG_LEVEL", "INFO").upper()},
+        "django.request": {"level": "ERROR"},  # Not a line for every 404.
+    },
 }

@@ -1,1 +1,14 @@
-urlpatterns: list[object] = []
+"""Loaded by the first request that is not for the endpoint, so it adds nothing to start-up."""
+
+from django.urls import include, path, re_path
+from django.views.generic import RedirectView
+
+from apps.console import assets
+from apps.console.site import console
+
+urlpatterns = [
+    path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("admin/", console.urls),
+    path("api/v1/", include("apps.api.urls")),
+    re_path(f"^static/{assets.PATH}$", assets.serve),
+]

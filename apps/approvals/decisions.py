@@ -7,7 +7,8 @@ from django.contrib.auth.models import User
 from apps.access import audit, people
 from apps.access.errors import InvalidChange, NotAllowed
 from apps.approvals.models import ApprovalRequest
-from apps.runs import sweeping, transitions
+from apps.protocol.wire import JsonObject
+from apps.runs import oversight, sweeping, transitions
 from apps.runs.models import Entry, Run
 from apps.runs.states import State, Status
 from apps.runtime import clock
@@ -27,6 +28,12 @@ def obstacle(approval: ApprovalRequest, user: User) -> str | None:
     return None
 
 
+def history(approval: ApprovalRequest, viewer: User) -> list[JsonObject]:
+    """What the run had already done when it asked."""
+    lines = oversight.journal(approval.run, viewer)
+    return [line for line in lines if line["position"] < approval.position]
+
+
 def approve(approval: ApprovalRequest, *, by: User, reason: str = "") -> ApprovalRequest:
     return _decide(approval, Outcome.APPROVED, by, reason)
 
@@ -37,9 +44,10 @@ def reject(approval: ApprovalRequest, *, by: User, reason: str = "") -> Approval
 
 def close_with_wait(run: Run, state: State, **_: Any) -> None:
     outcome = Outcome.EXPIRED if state == State.EXPIRED else Outcome.WITHDRAWN
-    pending = ApprovalRequest.objects.filter(run=run, status=Outcome.PENDING)
-    if pending.update(status=outcome, decided_at=clock.now()):
-        audit.record(f"approval.{outcome}", run.id, by=None, team=run.team)
+    for approval in ApprovalRequest.objects.filter(run=run, status=Outcome.PENDING):
+        approval.status, approval.decided_at = outcome, clock.now()
+        approval.save(update_fields=["status", "decided_at"])
+        _record(approval, run, by=None)
 
 
 def _decide(approval: ApprovalRequest, outcome: str, by: User, reason: str) -> ApprovalRequest:
@@ -65,6 +73,10 @@ def _resume(run: Run, approval: ApprovalRequest, by: User) -> None:
     state = State.DONE if approval.status == Outcome.APPROVED else State.REJECTED
     entry.end(state, Stored({"by": by.username, "reason": approval.reason}, ""))
     entry.save()
-    detail = {"approval": approval.id, "reason": approval.reason}
-    audit.record(f"approval.{approval.status}", run.id, by=by, team=approval.team, **detail)
+    _record(approval, run, by=by)
     transitions.move(run, Status.QUEUED)
+
+
+def _record(approval: ApprovalRequest, run: Run, *, by: User | None) -> None:
+    detail = {"approval": approval.id} | ({"reason": approval.reason} if approval.reason else {})
+    audit.record(f"approval.{approval.status}", run.id, by=by, team=approval.team, **detail)

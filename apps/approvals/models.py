@@ -23,6 +23,10 @@ class ApprovalQuerySet(models.QuerySet["ApprovalRequest"]):
             models.Q(run__user=user) | models.Q(team__in=people.teams_of(user, deciding=True))
         )
 
+    def awaiting(self, user: User) -> "ApprovalQuerySet":
+        """What `user` can decide now."""
+        return self.visible_to(user).filter(status="pending").exclude(run__user=user)
+
 
 class ApprovalRequest(models.Model):
     class Status(models.TextChoices):

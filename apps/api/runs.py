@@ -1,0 +1,90 @@
+from django.db.models import QuerySet
+from django_filters import CharFilter, FilterSet
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api.approvals import DecisionSerializer
+from apps.api.base import Resource
+from apps.engine import settling
+from apps.protocol.wire import JsonObject
+from apps.runs import oversight
+from apps.runs.doubt import Verdict
+from apps.runs.models import Run
+
+
+class SettlementSerializer(DecisionSerializer):
+    verdict = serializers.ChoiceField([verdict.value for verdict in Verdict])
+    result = serializers.JSONField(default=None, allow_null=True)
+    doubt = serializers.CharField(default="")
+
+
+class RunSerializer(serializers.ModelSerializer[Run]):
+    tool = serializers.CharField(source="name")
+    requester = serializers.CharField(source="user.username")
+    note = serializers.CharField()
+    stuck = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Run
+        fields = [
+            *("id", "status", "awaiting", "note", "stuck", "method", "tool", "toolset", "team"),
+            *("version", "queue", "requester", "took_effect", "duplicates", "cancel_requested"),
+            *("fault", "created_at", "updated_at", "finished_at"),
+        ]
+
+    def get_stuck(self, run: Run) -> bool:
+        return oversight.is_stuck(run)
+
+
+class RunDetailSerializer(RunSerializer):
+    client = serializers.JSONField()
+    arguments = serializers.JSONField()
+    result = serializers.JSONField()
+    error = serializers.JSONField()
+    doubt = serializers.SerializerMethodField()
+    journal = serializers.SerializerMethodField()
+
+    class Meta(RunSerializer.Meta):
+        fields = [
+            *RunSerializer.Meta.fields,
+            *("client", "arguments", "result", "error", "doubt", "journal"),
+        ]
+
+    def get_doubt(self, run: Run) -> JsonObject | None:
+        return oversight.open_doubt(run)
+
+    def get_journal(self, run: Run) -> list[JsonObject]:
+        return oversight.journal(run, self.context["request"].user)
+
+
+class RunFilters(FilterSet):  # type: ignore[misc]
+    tool = CharFilter("name")
+    requester = CharFilter("user__username")
+
+    class Meta:
+        model = Run
+        fields = ["status", "team"]
+
+
+class Runs(Resource[Run]):
+    serializer_class = RunSerializer
+    detail_serializer_class = RunDetailSerializer
+    filterset_class = RunFilters
+
+    def get_queryset(self) -> QuerySet[Run]:
+        runs = Run.objects.visible_to(self.user).select_related("user")
+        return runs.defer("arguments", "given", "sealed", "result")
+
+    @action(detail=True, methods=["post"])
+    def cancel(self, request: Request, pk: str) -> Response:
+        return Response(self.get_serializer(oversight.cancel(self.get_object(), by=self.user)).data)
+
+    @action(detail=True, methods=["post"])
+    def settle(self, request: Request, pk: str) -> Response:
+        run, given = self.get_object(), self.body(SettlementSerializer)
+        oversight.require_doubt(run, given["doubt"], by=self.user)
+        verdict, reason = Verdict(given["verdict"]), given["reason"] or ""
+        run = settling.settle(run, verdict, by=self.user, result=given["result"], reason=reason)
+        return Response(self.get_serializer(run).data)

@@ -1,0 +1,16 @@
+from django.db import models
+
+from apps.runtime import clock
+
+
+class SignInAttempt(models.Model):
+    """A recent try at a password that has not succeeded. Every process counts the same rows."""
+
+    name = models.CharField(
+        max_length=64, db_index=True
+    )  # A digest: people mistype passwords here.
+    address = models.CharField(max_length=64)
+    at = models.DateTimeField(default=clock.now, db_index=True)
+
+    def __str__(self) -> str:
+        return f"from {self.address} at {self.at}"

@@ -1,0 +1,45 @@
+from typing import Any
+
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+
+from apps.access import people
+from apps.console.pages.section import ByTeam, Section, link
+from apps.console.templatetags.console import relative, visible
+from apps.runs import oversight
+from apps.runs.models import Fault, Run
+
+
+class Errors(Section):
+    model = Fault
+    slug, title, icon = "errors", "Errors", "bug_report"
+    when_empty = "When a tool of a team that you approve for raises, its traceback appears here."
+    list_display = ["error", "where", "team", "when"]
+    list_filter = [ByTeam]
+    ordering = ["-at"]
+    search_fields = ["reference"]
+    search_help_text = "Error reference, run or tool"
+
+    def rows(self, user: User) -> QuerySet[Fault]:
+        return oversight.faults_visible_to(user)
+
+    def matching(self, term: str) -> Q:
+        return Q(reference=term) | Q(run_id=term) | Q(subject__icontains=term)
+
+    def is_listed(self, user: User) -> bool:
+        return user.is_superuser or bool(people.teams_of(user, deciding=True))
+
+    def page_context(self, row: Fault, user: User) -> dict[str, Any]:
+        run = Run.objects.visible_to(user).filter(pk=row.run_id).first()
+        return {"title": "Error", "fault": row, "run": run}
+
+    def error(self, row: Fault) -> str:
+        return link(row, row.reference)
+
+    @display(description="In")
+    def where(self, row: Fault) -> str:
+        return visible(row.subject)
+
+    def when(self, row: Fault) -> str:
+        return relative(row.at)

@@ -1,0 +1,37 @@
+"""What needs this person now."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.http import HttpRequest
+from django.urls import reverse
+
+from apps.approvals.models import ApprovalRequest
+from apps.runs import oversight
+from apps.runs.models import Run
+from apps.runs.states import Status
+from apps.runtime import clock
+
+SHOWN = 8
+RECENT = timedelta(hours=24)
+
+
+def menu_item(request: HttpRequest) -> dict[str, Any]:
+    link = reverse("admin:index")
+    shown = {"has_permission": True, "active": request.path == link}
+    return {"title": "Home", "icon": "home", "link": link, **shown}
+
+
+def needs(user: User) -> dict[str, Any]:
+    runs = Run.objects.visible_to(user).select_related("user").order_by("-id")
+    runs = runs.defer("arguments", "given", "sealed", "result")
+    approvals = ApprovalRequest.objects.awaiting(user).select_related("run__user")
+    faults = oversight.faults_visible_to(user).filter(at__gte=clock.now() - RECENT)
+    return {
+        "approvals": approvals.order_by("expires_at")[:SHOWN],
+        "in_doubt": runs.filter(status=Status.IN_DOUBT)[:SHOWN],
+        "stuck": runs.filter(oversight.stuck())[:SHOWN],
+        "faults": faults.order_by("-at")[:SHOWN],
+        "latest": runs[:SHOWN],
+    }

@@ -1,0 +1,123 @@
+from typing import Any
+
+import msgspec
+from django import forms
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+from django.utils.html import format_html
+
+from apps.approvals import decisions
+from apps.approvals.models import ApprovalRequest
+from apps.console.pages.approvals import ReasonForm
+from apps.console.pages.section import ByTeam, Choice, Section, cleaned, link, viewer
+from apps.console.templatetags.console import badge, relative, visible
+from apps.engine import settling
+from apps.protocol import wire
+from apps.protocol.errors import ProtocolError
+from apps.protocol.wire import Json
+from apps.runs import doubt, oversight
+from apps.runs.models import Fault, Run
+from apps.runs.states import Status
+
+STUCK = "stuck"
+
+
+class SettlementForm(ReasonForm):
+    verdict = forms.TypedChoiceField(
+        choices=[(each.value, each.value) for each in doubt.Verdict], coerce=doubt.Verdict
+    )
+    result = forms.CharField(required=False)
+    seen = forms.CharField()
+
+    def clean_result(self) -> Json:
+        if self.cleaned_data.get("verdict") != doubt.Verdict.HAPPENED:
+            return None
+        text = self.cleaned_data["result"].encode(errors="replace") or b"null"
+        try:
+            wire.check_depth(text)
+            return wire.decode(text)
+        except (msgspec.DecodeError, ProtocolError) as error:
+            raise forms.ValidationError(f"{error}. Text needs double quotes.") from None
+
+
+class ByStatus(Choice):
+    title = "status"
+    parameter_name = "status"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [*Status.choices, (STUCK, "Stuck")]
+
+    def condition(self, value: str) -> Q:
+        return oversight.stuck() if value == STUCK else super().condition(value)
+
+
+class Runs(Section):
+    model = Run
+    slug, title, icon = "runs", "Runs", "timeline"
+    when_empty = "A call that changes something or has to wait appears here. Plain reads do not."
+    row_actions = ("cancel", "settle")
+    list_display = ["tool", "state", "caller", "team", "duplicates", "began"]
+    list_filter = [ByStatus, ByTeam]
+    ordering = ["-id"]
+    search_fields = ["id"]
+    search_help_text = "Id, caller, tool or error reference"
+
+    def rows(self, user: User) -> QuerySet[Run]:
+        runs = Run.objects.visible_to(user).select_related("user")
+        return runs.defer("arguments", "given", "sealed", "result")
+
+    def matching(self, term: str) -> Q:
+        found = Q(user__username=term) | Q(name__icontains=term) | Q(id__startswith=term)
+        if term.startswith("err_"):
+            found |= Q(fault=term) | Q(id__in=Fault.objects.filter(pk=term).values("run_id"))
+        return found
+
+    def page_context(self, row: Run, user: User) -> dict[str, Any]:
+        journal, events = oversight.journal(row, user), oversight.events(row, user)
+        return {
+            "title": "Run",
+            "run": row,
+            "journal": journal,
+            "events": [event for event in events if event.action != "run.repeated"],
+            "repeats": [event for event in events if event.action == "run.repeated"],
+            "approvals": ApprovalRequest.objects.visible_to(user).filter(run=row),
+            "faults": oversight.faults_visible_to(user).filter(
+                run_id=row.id,
+                at__gte=row.created_at,  # Only the time is indexed.
+            ),
+            "stuck": oversight.is_stuck(row),
+            "can_cancel": oversight.can_cancel(row),
+            "doubt": oversight.open_doubt(row),
+            "may_settle": doubt.may_settle(row, user),
+            "max_reason": decisions.MAX_REASON,
+        }
+
+    def cancel(self, request: HttpRequest, row: Run) -> str:
+        if oversight.cancel(row, by=viewer(request)).finished:
+            return "Cancelled."
+        return "The run was asked to stop. A step in progress may still finish."
+
+    def settle(self, request: HttpRequest, row: Run) -> str:
+        doubt.require_settleable(row, viewer(request))
+        given = cleaned(SettlementForm(request.POST))
+        oversight.require_doubt(row, given.pop("seen"), by=viewer(request))
+        settling.settle(row, by=viewer(request), **given)
+        return "Settled."
+
+    def tool(self, row: Run) -> str:
+        return link(row, row.name)
+
+    @display(description="Status")
+    def state(self, row: Run) -> str:
+        if oversight.is_stuck(row):
+            needs = f"version {row.version or '(none)'} on queue {row.queue}"
+            return format_html("{} <small>needs {}</small>", badge(STUCK), needs)
+        return format_html("{} <small>{}</small>", badge(row.status), row.get_awaiting_display())
+
+    def caller(self, row: Run) -> str:
+        return visible(row.user.username)
+
+    def began(self, row: Run) -> str:
+        return relative(row.created_at)

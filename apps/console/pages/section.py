@@ -1,0 +1,164 @@
+"""What every section shares: a scoped list, a page for each row, and actions by POST."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, cast
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin import ShowFacets, SimpleListFilter
+from django.contrib.auth.models import User
+from django.db.models import Model, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, re_path, reverse
+from django.utils.html import format_html
+from django.utils.text import Truncator
+from django.views.decorators.http import require_POST, require_safe
+from unfold.admin import ModelAdmin
+from unfold.paginator import InfinitePaginator
+
+from apps.access.errors import InvalidChange, NotAllowed
+from apps.access.models import Team
+from apps.console.templatetags.console import page_of, visible
+
+_LINK_LENGTH = 120
+_ID = r"(?P<object_id>[a-z0-9_]{1,64})"
+
+
+def viewer(request: HttpRequest) -> User:
+    return cast(User, request.user)
+
+
+def link(row: Model, text: str) -> str:
+    words = visible(Truncator(text[: 4 * _LINK_LENGTH]).chars(_LINK_LENGTH))
+    return format_html('<a class="mcp-link" href="{}">{}</a>', page_of(row), words)
+
+
+def cleaned(form: forms.Form) -> dict[str, Any]:
+    if not form.is_valid():
+        problems = (f"{name.capitalize()}: {each[0]}" for name, each in form.errors.items())
+        raise InvalidChange(" ".join(problems))
+    return form.cleaned_data
+
+
+class Section(ModelAdmin):  # type: ignore[misc]
+    model: type[Model]
+    slug: ClassVar[str]
+    title: ClassVar[str]
+    icon: ClassVar[str]
+    when_empty: ClassVar[str]
+    # Methods that take the request and a row, and return what to tell the person.
+    row_actions: ClassVar[tuple[str, ...]] = ()
+
+    actions = None
+    change_list_template = "console/list.html"
+    list_display_links = None
+    list_per_page = 50
+    sortable_by = ()
+    # Nothing is counted, since a count takes as long as the table is large.
+    paginator = InfinitePaginator
+    show_full_result_count = False
+    show_facets = ShowFacets.NEVER
+
+    def rows(self, user: User) -> QuerySet[Any]:
+        """All that `user` may know of. Lists, searches, pages and actions start from here."""
+        raise NotImplementedError
+
+    def matching(self, term: str) -> Q:
+        raise NotImplementedError
+
+    def page_context(self, row: Any, user: User) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def is_listed(self, user: User) -> bool:
+        return True
+
+    def menu_item(self, request: HttpRequest) -> dict[str, Any]:
+        url = reverse(f"admin:{self._route('changelist')}")
+        shown = {"has_permission": True, "active": request.path.startswith(url)}
+        return {"title": self.title, "icon": self.icon, "link": url, **shown}
+
+    def get_urls(self) -> list[URLPattern]:
+        guard = self.admin_site.admin_view
+        routes = [
+            path("", guard(require_safe(self.changelist_view)), name=self._route("changelist")),
+            re_path(f"^{_ID}/$", guard(require_safe(self._page)), name=self._route("change")),
+        ]
+        for name in self.row_actions:
+            view, action = guard(require_POST(self._act)), {"action": getattr(self, name)}
+            routes.append(re_path(f"^{_ID}/{name}/$", view, action, name=self._route(name)))
+        return routes
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        return super().changelist_view(request, {"title": self.title})
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return self.rows(viewer(request))
+
+    def get_search_results(self, request: HttpRequest, rows: QuerySet[Any], term: str) -> Any:
+        return (rows.filter(self.matching(term.strip())) if term.strip() else rows), False
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        # The admin would filter on any column, and so spell out the ones that are never shown.
+        return any(lookup == each.parameter_name for each in self.list_filter)
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return True
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    def _route(self, name: str) -> str:
+        return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
+
+    def _find(self, request: HttpRequest, object_id: str) -> Any:
+        # A key of the wrong type matches nothing, instead of raising.
+        is_key = object_id.isdigit() or self.opts.pk.get_internal_type() == "CharField"
+        return get_object_or_404(self.get_queryset(request), pk=object_id if is_key else None)
+
+    def _page(self, request: HttpRequest, object_id: str, status: int = 200) -> HttpResponse:
+        context = self.page_context(self._find(request, object_id), viewer(request))
+        context |= self.admin_site.each_context(request)
+        return TemplateResponse(request, f"console/{self.slug}_page.html", context, status=status)
+
+    def _act(
+        self, request: HttpRequest, object_id: str, action: Callable[[HttpRequest, Any], str]
+    ) -> HttpResponse:
+        row = self._find(request, object_id)
+        try:
+            messages.success(request, action(request, row))
+        except (InvalidChange, NotAllowed) as refusal:
+            messages.error(request, str(refusal))
+            return self._page(request, object_id, 403 if isinstance(refusal, NotAllowed) else 409)
+        return redirect(page_of(row))
+
+
+class Choice(SimpleListFilter):
+    """A filter on the column of the same name. A value that it does not offer matches nothing."""
+
+    def queryset(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
+        if (value := self.value()) is None:
+            return rows
+        offered = value in dict(self.lookup_choices)
+        return rows.filter(self.condition(value)) if offered else rows.none()
+
+    def condition(self, value: str) -> Q:
+        return Q((str(self.parameter_name), value))
+
+    def has_output(self) -> bool:
+        return True
+
+
+class ByTeam(Choice):
+    title = "team"
+    parameter_name = "team"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        user = viewer(request)
+        teams = (
+            Team.objects.all() if user.is_superuser else Team.objects.filter(memberships__user=user)
+        )
+        return [(team.name, team.name) for team in teams]

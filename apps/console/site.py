@@ -1,0 +1,56 @@
+"""The admin site, with only the routes that the console uses."""
+
+from typing import Any
+
+from django.core.exceptions import NON_FIELD_ERRORS
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.response import TemplateResponse
+from django.urls import include, path
+from unfold.sites import UnfoldAdminSite
+
+from apps.console import signing_in
+from apps.console.pages import approvals, audit, errors, home, runs
+from apps.console.pages.section import Section, viewer
+
+SECTIONS: list[type[Section]] = [approvals.Approvals, runs.Runs, errors.Errors, audit.AuditLog]
+# The rest (autocomplete, view on site) would be ways to rows that pass by the sections.
+_STOCK_ROUTES = {
+    *("index", "login", "logout", "password_change", "password_change_done"),
+    *("jsi18n", "search", "app_list"),
+}
+
+
+class Console(UnfoldAdminSite):  # type: ignore[misc]
+    login_form = signing_in.SignInForm
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        return request.user.is_active
+
+    def get_urls(self) -> list[Any]:
+        stock = [each for each in super().get_urls() if getattr(each, "name", "") in _STOCK_ROUTES]
+        return stock + [path(f"{s.slug}/", include(s.urls)) for s in self._registry.values()]
+
+    def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
+        sections = [each for each in self._registry.values() if each.is_listed(viewer(request))]
+        return [{"items": [home.menu_item(request), *(s.menu_item(request) for s in sections)]}]
+
+    def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {**self.each_context(request), "title": "Home", **home.needs(viewer(request))}
+        return TemplateResponse(request, "console/home.html", context)
+
+    def app_index(self, request: HttpRequest, app_label: str, **_: Any) -> HttpResponse:
+        return redirect("admin:index")
+
+    def login(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        response = super().login(request, extra_context)
+        form = getattr(response, "context_data", {}).get("form")
+        if form and form.has_error(NON_FIELD_ERRORS, signing_in.THROTTLED):
+            response.status_code = 429
+            response["Retry-After"] = signing_in.WINDOW.seconds
+        return response
+
+
+console = Console()
+for section in SECTIONS:
+    console.register(section.model, section)

@@ -1,0 +1,90 @@
+"""Showing what callers sent, so that it reads as what it is."""
+
+import re
+import unicodedata
+from datetime import datetime
+from typing import Any
+
+from django import template
+from django.db.models import Model
+from django.urls import reverse
+from django.utils.html import escape, format_html, format_html_join
+from django.utils.safestring import SafeString, mark_safe
+from django.utils.timesince import timesince
+
+from apps.protocol import wire
+from apps.protocol.wire import Json
+from apps.runs.states import Kind
+from apps.runtime import clock
+
+register = template.Library()
+
+_UNUSUAL = re.compile(r"[^\n -~]")
+# Letters, marks and symbols by category, which nevertheless draw nothing.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc"
+    "\U0001d159\U000e0100-\U000e01ef]"
+)
+# Deeper than this, indentation would leave no room on a phone.
+_DEEPEST_LAYOUT = 4
+
+
+@register.filter
+def visible(value: object) -> SafeString:
+    """Escaped, isolated from its neighbours' direction, and with nothing in it hidden."""
+    return format_html("<bdi>{}</bdi>", mark_safe(_UNUSUAL.sub(_reveal, escape(value))))
+
+
+@register.filter
+def readable(value: Json, depth: int = 0) -> SafeString:
+    """JSON as nested lists. Nothing is left out: an approval covers what the approver saw."""
+    if isinstance(value, str) and value.strip():
+        return format_html('<span class="mcp-text">{}</span>', visible(value))
+    if not value or not isinstance(value, dict | list) or depth >= _DEEPEST_LAYOUT:
+        return format_html('<code class="mcp-text">{}</code>', visible(wire.encode(value).decode()))
+    if isinstance(value, list):
+        items = format_html_join("", "<li>{}</li>", ([readable(each, depth + 1)] for each in value))
+        return format_html('<ol class="mcp-items">{}</ol>', items)
+    pairs = ((visible(key), readable(item, depth + 1)) for key, item in value.items())
+    rows = format_html_join("", "<div><dt>{}</dt><dd>{}</dd></div>", pairs)
+    return format_html('<dl class="mcp-fields">{}</dl>', rows)
+
+
+@register.filter
+def badge(state: str) -> SafeString:
+    words = state.replace("_", " ").capitalize()
+    return format_html('<span class="mcp-badge" data-state="{}">{}</span>', state, words)
+
+
+@register.filter
+def relative(moment: datetime) -> SafeString:
+    now = clock.now()
+    earlier, later = sorted([moment, now])
+    seconds = int((later - earlier).total_seconds())
+    span = f"{seconds}\xa0s" if seconds < 60 else timesince(earlier, later)
+    words = f"in {span}" if moment > now else f"{span} ago"
+    return format_html('<time title="{} UTC">{}</time>', f"{moment:%Y-%m-%d %H:%M:%S}", words)
+
+
+@register.filter
+def kind_label(kind: str) -> str:
+    return str(Kind(kind).label).capitalize()
+
+
+@register.filter
+def page_of(row: Model, action: str = "change") -> str:
+    meta: Any = row._meta
+    return reverse(f"admin:{meta.app_label}_{meta.model_name}_{action}", args=[row.pk])
+
+
+@register.filter
+def choices(list_filter: Any, changelist: Any) -> list[dict[str, Any]]:
+    return list(list_filter.choices(changelist))
+
+
+def _reveal(match: re.Match[str]) -> str:
+    character = match[0]
+    if character.isprintable() and not _BLANK.match(character):
+        return character
+    name = unicodedata.name(character, "control character")
+    return f'<mark class="mcp-hidden" title="{name}">U+{ord(character):04X}</mark>'

@@ -1,0 +1,103 @@
+"""A run as people see and steer it. The console and the API both go by these rules."""
+
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+
+from apps.access import people
+from apps.access.errors import InvalidChange
+from apps.access.models import AuditEvent
+from apps.protocol.wire import Json, JsonObject
+from apps.runs import cancelling, doubt
+from apps.runs.models import Entry, Fault, Run
+from apps.runs.states import NEXT, Kind, Status
+from apps.runtime import clock
+
+# A free process takes a queued run within seconds, even if its doorbell was lost.
+STUCK_AFTER = timedelta(seconds=30)
+# What a step returns or raises is the toolset's own business: callers get only the result.
+_INNER_KINDS = (Kind.STEP, Kind.IDEMPOTENT_STEP, Kind.ATOMIC_STEP, Kind.WORKSPACE)
+
+
+def stuck() -> Q:
+    return Q(status=Status.QUEUED, updated_at__lt=clock.now() - STUCK_AFTER)
+
+
+def is_stuck(run: Run) -> bool:
+    return run.status == Status.QUEUED and run.updated_at < clock.now() - STUCK_AFTER
+
+
+def journal(run: Run, viewer: User) -> list[JsonObject]:
+    inside = people.decides_for(viewer, run.team)
+    return [_line(entry, inside) for entry in run.journal.defer("sealed")]
+
+
+def events(run: Run, viewer: User) -> list[AuditEvent]:
+    found = list(AuditEvent.objects.filter(subject=run.id).order_by("id"))
+    if not people.decides_for(viewer, run.team):
+        for event in found:
+            event.detail.pop("value", None)
+    return found
+
+
+def faults_visible_to(user: User) -> QuerySet[Fault]:
+    if user.is_superuser:
+        return Fault.objects.all()
+    return Fault.objects.filter(team__in=people.teams_of(user, deciding=True))
+
+
+def audit_visible_to(user: User) -> QuerySet[AuditEvent]:
+    if user.is_superuser:
+        return AuditEvent.objects.all()
+    teams = people.teams_of(user, deciding=True)
+    return AuditEvent.objects.filter(Q(team__in=teams) | Q(actor=user.username))
+
+
+def can_cancel(run: Run) -> bool:
+    return Status.CANCELLED in NEXT[run.status] and not run.cancel_requested
+
+
+def cancel(run: Run, *, by: User) -> Run:
+    """Whoever can see a run may cancel it. Unlike a client, a person is told when it is too late."""
+    run = cancelling.cancel(run.id, by=by.username)
+    if run.status == Status.IN_DOUBT:
+        raise InvalidChange("This run is in doubt, so it must be settled instead.")
+    if run.finished and run.status != Status.CANCELLED:
+        raise InvalidChange(f"This run has already {run.status}.")
+    return run
+
+
+def open_doubt(run: Run) -> JsonObject | None:
+    """Its `id` names one attempt at one step."""
+    step = doubt.unfinished_step(run) if run.status == Status.IN_DOUBT else None
+    if step is None:
+        return None
+    return {"id": f"{step.position}.{step.attempt}", "step": step.name, "schema": step.request}
+
+
+def require_doubt(run: Run, seen: str, *, by: User) -> None:
+    """A stale page or a resent request must not rule on an attempt that nobody has checked."""
+    doubt.require_settleable(run, by)
+    if seen and seen != (open_doubt(run) or {}).get("id"):
+        raise InvalidChange("That doubt was already settled, and the run is now in another.")
+
+
+def _line(entry: Entry, inside: bool) -> JsonObject:
+    is_inner = entry.kind in _INNER_KINDS
+    return {
+        "position": entry.position,
+        "name": entry.name,
+        "kind": entry.kind,
+        "state": entry.state,
+        "attempt": entry.attempt,
+        "round": entry.round,
+        "message": None if is_inner else _message(entry.request or {}),
+        "value": entry.value if inside or not is_inner else None,
+        "created_at": entry.created_at,
+        "finished_at": entry.finished_at,
+    }
+
+
+def _message(request: JsonObject) -> Json:
+    return request.get("params", request).get("message")

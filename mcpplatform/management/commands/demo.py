@@ -1,0 +1,100 @@
+import json
+import shlex
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.management import CommandError, CommandParser, call_command
+
+from apps.access.errors import InvalidChange
+from mcpplatform import demo
+from mcpplatform.demo import accounts
+from mcpplatform.management.base import PlatformCommand
+from mcpplatform.management.commands.serve import require_free_port
+
+HOST = "127.0.0.1"
+WELCOME = """
+The mcpplatform demo is running. Ctrl-C stops it.
+
+  Endpoint  {url}/mcp
+  Key       {key}
+
+  Console   {url}/admin/
+  Username  {approver}
+  Password  {password}
+
+Client configuration, which acts as the user "{requester}":
+
+{configuration}
+
+Try this:
+
+  1. Ask your client to refund 20 on order A1001, and confirm.
+  2. Sign in to the console, where the refund is waiting, and approve it.
+  3. Ask for the result, then for the list of refunds. There is one, whatever was resent.
+
+With no client at hand, this does steps 1 and 3, and resends the confirmation 40 times:
+
+  {tour}
+
+Then send a parcel by express, or to Atlantis, and watch the console.
+The tools are in {source}.
+"""
+
+
+class Command(PlatformCommand):
+    help = "Serve example toolsets on loopback, and print how to connect and sign in."
+    requires_system_checks = ["toolsets"]
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--port", type=int, default=8000, help="0 picks a free one")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if not apps.is_installed(demo.APP):
+            raise CommandError("Start the demo with: mcpplatform demo")
+        # First, so that a second demo does not change the password of the one that is running.
+        require_free_port(HOST, options["port"])
+        try:
+            accounts.claim_folder()
+        except InvalidChange as error:
+            raise CommandError(str(error)) from None
+        super().handle(*args, **options)
+
+    def run(self, **options: Any) -> None:
+        port = options["port"] or _free_port()
+        welcome = _welcome(f"http://{HOST}:{port}")
+        threading.Thread(target=_print_when_listening, args=(welcome, port), daemon=True).start()
+        call_command("serve", host=HOST, port=port)
+
+
+def _welcome(url: str) -> str:
+    key, password = accounts.prepare(f"{url}/mcp")
+    server = {"type": "http", "url": f"{url}/mcp", "headers": {"Authorization": f"Bearer {key}"}}
+    return WELCOME.format(
+        url=url,
+        key=key,
+        password=password,
+        requester=accounts.REQUESTER,
+        approver=accounts.APPROVER,
+        configuration=json.dumps({"mcpServers": {"mcpplatform": server}}, indent=2),
+        tour=shlex.join([sys.executable, "-m", f"{demo.APP}.tour", str(settings.MCP_DATA_DIR)]),
+        source=demo.__path__[0],
+    )
+
+
+def _free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _print_when_listening(welcome: str, port: int) -> None:
+    while True:
+        time.sleep(0.05)
+        with socket.socket() as probe:
+            if probe.connect_ex((HOST, port)) == 0:
+                print(welcome, flush=True)
+                return
