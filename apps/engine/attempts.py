@@ -16,7 +16,7 @@ from apps.engine import failures
 from apps.engine.execution import Execution
 from apps.engine.stops import Abandoned, Released, Stop
 from apps.engine.values import Codec
-from apps.runs import doubt, faults, transitions
+from apps.runs import doubt, faults, leases, transitions
 from apps.runs.leases import LeaseLost
 from apps.runs.models import Entry
 from apps.runs.states import Awaiting, Kind, State, Status
@@ -84,6 +84,7 @@ class Attempt:
         committed = threading.Event()
         try:
             with transaction.atomic():
+                leases.mark_transaction(self._execution.run)
                 transaction.on_commit(committed.set)
                 stored = self._work()
                 if not (in_time := self._verdict.acquire(blocking=False)):

@@ -1,19 +1,12 @@
 """What ends an execution early. None is an `Exception`, so an author's handler lets them pass."""
 
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 
-import asgiref
-import django
-
-_PLUMBING = (
-    str(Path(__file__).parent.parent),
-    *django.__path__,
-    *asgiref.__path__,
-    f"{sysconfig.get_path('stdlib')}/",
-    "<",
-)
+_PLUMBING = {"apps", "mcpplatform", "django", "asgiref", *sys.stdlib_module_names}
 _INSTALLED = sysconfig.get_path("purelib")
 
 
@@ -41,15 +34,13 @@ class Misuse(Halted):
     """The workflow broke a rule of replay. The text tells its author what to change."""
 
     def __str__(self) -> str:
-        frames = traceback.extract_tb(self.__traceback__)
-        own = [frame for frame in frames if _is_authors(frame.filename)]
-        own = [frame for frame in own if not frame.filename.startswith(_INSTALLED)] or own
+        frames = traceback.walk_tb(self.__traceback__)
+        own = [(frame.f_code.co_filename, line) for frame, line in frames if _is_authors(frame)]
+        own = [each for each in own if not each[0].startswith(_INSTALLED)] or own
         # The caller reads this too, so the file's folder stays out of it.
-        place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+        place = f" at {Path(own[-1][0]).name}:{own[-1][1]}" if own else ""
         return f"The workflow was stopped{place}. {self.args[0]}"
 
 
-def _is_authors(filename: str) -> bool:
-    if filename.startswith(_INSTALLED):  # Which may lie inside the standard library's folder.
-        return not filename.startswith(_PLUMBING[:-2])
-    return not filename.startswith(_PLUMBING)
+def _is_authors(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING

@@ -9,6 +9,7 @@ from django.db.models import F
 from apps.access import audit
 from apps.authoring import ToolError
 from apps.protocol.errors import quote, unavailable
+from apps.runs import transitions
 from apps.runs.models import IdempotencyKey, Run
 from apps.runs.states import KeySource
 from apps.runtime import clock, commits, statements
@@ -89,6 +90,7 @@ def _join(
             raise KeyConflict(key)
     first = holders[0]
     with transaction.atomic():
+        transitions.limit_lock()
         count_duplicate(first.run, first.source)
         IdempotencyKey.objects.filter(slot=first.slot).update(replays=F("replays") + 1)
         # A retry that brings only this call's other key must find the same run.

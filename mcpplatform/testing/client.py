@@ -1,0 +1,121 @@
+"""One user's MCP client."""
+
+import json
+from base64 import b64encode
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from apps.protocol import versions
+from apps.protocol.wire import JsonObject
+from mcpplatform.testing import transport
+from mcpplatform.testing.replies import Reply, Request
+
+__all__ = ["Client", "Reply", "Request"]
+
+PATIENCE = 120.0
+_CAPABILITIES: dict[str, JsonObject] = {
+    "elicitation": {"elicitation": {"form": {}}},
+    "sampling": {"sampling": {}},
+    "roots": {"roots": {}},
+    "tasks": {"extensions": {versions.TASKS: {}}},
+}
+
+
+class Client:
+    def __init__(self, key: str, supports: Iterable[str], wait: Callable[[], None]) -> None:
+        self.key = key
+        self.capabilities: JsonObject = {}
+        self._wait = wait
+        for feature in supports:
+            if feature not in _CAPABILITIES:
+                raise ValueError(f"{feature!r} is not one of {', '.join(_CAPABILITIES)}.")
+            self.capabilities |= _CAPABILITIES[feature]
+
+    def request(self, tool: str, /, **arguments: Any) -> Request:
+        """A call that is not sent yet."""
+        return Request(versions.CALL_TOOL, {"name": tool, "arguments": arguments})
+
+    def call(self, tool: str, /, **arguments: Any) -> Reply:
+        return self.send(self.request(tool, **arguments))
+
+    def prompt(self, name: str, /, **arguments: Any) -> Reply:
+        return self.send(Request(versions.GET_PROMPT, {"name": name, "arguments": arguments}))
+
+    def read(self, uri: str) -> Reply:
+        return self.send(Request(versions.READ_RESOURCE, {"uri": uri}))
+
+    def send(self, request: Request) -> Reply:
+        return self.start(request).result(PATIENCE)
+
+    def resend(self, request: Request, times: int, *, at_once: bool = False) -> list[Reply]:
+        if not at_once:
+            return [self.send(request) for _ in range(times)]
+        return [each.result(PATIENCE) for each in [self.start(request) for _ in range(times)]]
+
+    def result(self, earlier: Reply) -> Reply:
+        """How an earlier call stands, once the background work that is due has been done."""
+        self._wait()
+        if earlier.is_task:
+            return self.send(Request("tasks/get", {"taskId": earlier.run_id}))
+        return self.call("platform_result", run=earlier.run_id)
+
+    def start(self, request: Request) -> "Future[Reply]":
+        """Send without waiting. Cancelling the future drops the connection."""
+        params = to_jsonable_python(request.params, by_alias=True, fallback=str)
+        params["_meta"] = self._meta() | params.get("_meta", {})
+        body = {"jsonrpc": "2.0", "id": 1, "method": request.method, "params": params}
+        headers = self._headers(request.method, params) | dict(request.headers)
+        posted = transport.post(headers, json.dumps(body).encode())
+        reply: Future[Reply] = Future()
+
+        def finish(_: object) -> None:
+            if not reply.set_running_or_notify_cancel():
+                return
+            try:
+                *notifications, last = posted.result()
+                result, error = last.get("result", {}), last.get("error")
+                reply.set_result(Reply(result, error, request, self, notifications))
+            except Exception as failure:
+                reply.set_exception(failure)
+
+        reply.add_done_callback(lambda _: posted.cancel())
+        posted.add_done_callback(finish)
+        return reply
+
+    def _meta(self) -> JsonObject:
+        return {
+            "io.modelcontextprotocol/protocolVersion": versions.LATEST,
+            "io.modelcontextprotocol/clientInfo": {"name": "mcpplatform.testing", "version": "1"},
+            "io.modelcontextprotocol/clientCapabilities": self.capabilities,
+            "io.modelcontextprotocol/logLevel": "debug",
+            "progressToken": 1,
+        }
+
+    def _headers(self, method: str, params: JsonObject) -> dict[str, str]:
+        from apps.catalog import registry
+
+        name = params.get("name") or params.get("uri") or params.get("taskId")
+        mirrored = {"Mcp-Name": name}
+        operation = registry.current().find(method, str(name), None)
+        for header, path in operation.headers.items() if operation else ():
+            value = params.get("arguments")
+            for key in path:
+                value = value.get(key) if isinstance(value, dict) else None
+            mirrored[f"Mcp-Param-{header}"] = value
+        return {
+            "Host": "localhost",
+            "Authorization": f"Bearer {self.key}",
+            "Content-Type": "application/json",
+            "Accept": "application/json, text/event-stream",
+            "MCP-Protocol-Version": versions.LATEST,
+            "Mcp-Method": method,
+            **{header: _encoded(value) for header, value in mirrored.items() if value is not None},
+        }
+
+
+def _encoded(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return f"=?base64?{b64encode(text.encode(errors='surrogatepass')).decode()}?="

@@ -1,0 +1,165 @@
+"""The platform in a test's process: its people, its clock and its accidents."""
+
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+from unittest import mock
+
+from django.contrib.auth.models import User
+from django.db.models import Q
+from pydantic_core import to_jsonable_python
+
+from apps.access import keys, people
+from apps.access.models import Role
+from apps.approvals import decisions
+from apps.approvals.models import ApprovalRequest
+from apps.authoring import Toolset
+from apps.catalog import loading, registry
+from apps.engine import advance, keeper, settling, sweeper
+from apps.engine.process import Engine
+from apps.runs import sweeping
+from apps.runs.doubt import Verdict
+from apps.runs.models import Run
+from apps.runs.states import Status
+from apps.runtime import clock
+from mcpplatform.testing import crashes, guard, sandbox
+from mcpplatform.testing.client import PATIENCE, Client, Reply
+
+SWEEP_INTERVAL = 0.1
+POLL_INTERVAL = 0.005
+
+# One for the process, so that its threads and their connections are reused.
+_engine = cache(Engine.for_server)
+
+
+class Harness:
+    """Needs a test database: use it through the `mcp` fixture, or under `mcp_database`."""
+
+    def __init__(self) -> None:
+        self._teams: list[str] = []
+        self._crashes: list[tuple[str, crashes.Moment]] = []
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        sandbox.configure()  # Refuses any settings but its own, before anything is deleted.
+        sandbox.empty()
+        guard.install()
+        registry.install([])
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.multiple(clock, skew=0.0, synchronize=lambda: None))
+            stack.enter_context(
+                mock.patch.multiple(sweeper, INTERVAL=SWEEP_INTERVAL, GRACE_AT_START=0)
+            )
+            stack.enter_context(crashes.striking(self._crashes))
+            _engine().start()
+            stack.callback(_engine().stop)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._stack.close()
+        if self._crashes and failure is None:
+            raise AssertionError(f"No step named {self._crashes[0][0]!r} was reached to crash.")
+
+    def serve(self, *toolsets: Toolset | str | Path) -> Self:
+        """Serve these toolsets, files or modules in place of any earlier ones, like a deploy."""
+        served = [
+            toolset
+            for each in toolsets
+            for toolset in ([each] if isinstance(each, Toolset) else loading.load(str(each)))
+        ]
+        registry.install(served)
+        self._teams = [toolset.team for toolset in served]
+        return self
+
+    def user(self, name: str, *teams: str) -> User:
+        """Made on first use. Each team is `TEAM` or `TEAM:ROLE`."""
+        user = User.objects.filter(username=name).first() or people.add_user(name)
+        for team, _, role in (each.partition(":") for each in teams):
+            people.join(user, team, role or Role.MEMBER)
+        return user
+
+    def client(
+        self,
+        user: str = "alice",
+        *,
+        teams: Iterable[str] | None = None,
+        supports: Iterable[str] = ("elicitation",),
+    ) -> Client:
+        """With a new key. A new user joins the team of every served toolset, unless told."""
+        if teams is None:
+            teams = () if User.objects.filter(username=user).exists() else self._teams
+        return Client(keys.create(self.user(user, *teams)), supports, self.wait)
+
+    def run(self, call: Reply) -> Run:
+        """The call's run as stored, with its `status` and its `journal`."""
+        return Run.objects.get(pk=call.run_id)
+
+    def approval(self, call: Reply) -> ApprovalRequest:
+        """What an approver is being shown."""
+        self.wait()
+        pending = ApprovalRequest.objects.filter(run=call.run_id, status="pending").first()
+        if pending is None:
+            raise AssertionError(f"No approval is awaited. The run is {self.run(call).status}.")
+        return pending
+
+    def approve(self, call: Reply, *, by: str | None = None, reason: str = "") -> None:
+        approval = self.approval(call)
+        decisions.approve(approval, by=self._decider(by, approval.team), reason=reason)
+        self.wait()
+
+    def reject(self, call: Reply, *, by: str | None = None, reason: str = "") -> None:
+        approval = self.approval(call)
+        decisions.reject(approval, by=self._decider(by, approval.team), reason=reason)
+        self.wait()
+
+    def settle(
+        self, call: Reply, verdict: str, *, result: Any = None, by: str | None = None
+    ) -> None:
+        """The verdict is "happened" (with the step's `result`), "run_again" or "fail"."""
+        self.wait()
+        run, value = self.run(call), to_jsonable_python(result, by_alias=True)
+        settling.settle(run, Verdict(verdict), by=self._decider(by, run.team), result=value)
+        self.wait()
+
+    def crash(self, *, before: str | None = None, after: str | None = None) -> None:
+        """Die once in the named step, before or after its effect. A plain tool's is "body"."""
+        if (before is None) == (after is None):
+            raise TypeError("Name one step: crash(before=...) or crash(after=...).")
+        self._crashes.append((before, "before") if before is not None else (str(after), "after"))
+
+    def move_clock(self, by: timedelta = timedelta(), /, **units: float) -> None:
+        """Shift the platform's clock, which keeps ticking, and do what has come due."""
+        clock.skew += (by + timedelta(**units)).total_seconds()
+        self.wait()
+
+    def purge(self) -> None:
+        """Delete what is past its retention time, as the sweeper does every few minutes."""
+        while sweeper.purge_batch():
+            pass
+
+    def wait(self) -> None:
+        """Return once nothing is executing, queued or due."""
+        deadline = time.monotonic() + PATIENCE
+        while busy := [run.id for run in self._unsettled() if self._attend(run)]:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Still working after {PATIENCE:g} s: {', '.join(busy)}.")
+            time.sleep(POLL_INTERVAL)
+
+    def _unsettled(self) -> list[Run]:
+        due = Q(status=Status.WAITING, due_at__lte=clock.now())
+        return list(Run.objects.filter(due | Q(status__in=[Status.QUEUED, Status.RUNNING])))
+
+    def _attend(self, run: Run) -> bool:
+        if run.status == Status.QUEUED:
+            return advance.operation_for(run.method, run.name, run.version) is not None
+        if run.due_at and run.due_at <= clock.now() and run.id not in keeper.live_run_ids():
+            sweeping.attend(run.id)
+        return True
+
+    def _decider(self, name: str | None, team: str) -> User:
+        return self.user(name) if name else self.user("approver", f"{team}:{Role.APPROVER}")

@@ -1,0 +1,143 @@
+"""A request that can be sent again, and what came of sending it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from apps.protocol.wire import JsonObject
+
+if TYPE_CHECKING:
+    from mcpplatform.testing.client import Client
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    params: JsonObject
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def with_params(self, **params: Any) -> "Request":
+        return replace(self, params=self.params | params)
+
+    def with_key(self, key: str) -> "Request":
+        """With an Idempotency-Key header."""
+        return replace(self, headers={**self.headers, "Idempotency-Key": key})
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Equal to another if the server said the same. A finished task reads like its result."""
+
+    result: JsonObject
+    error: JsonObject | None
+    request: Request = field(compare=False, repr=False)
+    client: "Client" = field(compare=False, repr=False)
+    notifications: list[JsonObject] = field(compare=False, repr=False)
+
+    @property
+    def is_error(self) -> bool:
+        """True of a tool error and a JSON-RPC error, and of pending and in doubt too."""
+        return bool(self.error or self._outcome.get("isError") or self.result.get("error"))
+
+    @property
+    def text(self) -> str:
+        if error := self.error or self.result.get("error"):
+            return str(error["message"])
+        outcome = self._outcome
+        blocks = outcome.get("content") or outcome.get("contents") or []
+        blocks = blocks or [message["content"] for message in outcome.get("messages", ())]
+        texts = [block["text"] for block in blocks if "text" in block]
+        return "\n".join(texts) or str(self.result.get("statusMessage", ""))
+
+    @property
+    def value(self) -> Any:
+        """What the function returned, as JSON. It fails the test unless the call succeeded."""
+        __tracebackhide__ = True
+        if self.is_error or self.questions or self.result.get("status", "completed") != "completed":
+            raise AssertionError(f"The call has no value: {self.text or self.result}")
+        structured = self._outcome.get("structuredContent")
+        if structured is None:
+            return self.text
+        wrapped = list(structured) in (["result"], ["workspaceHandle"])
+        return next(iter(structured.values())) if wrapped else structured
+
+    @property
+    def questions(self) -> dict[str, JsonObject]:
+        """By name, the params of each request for input: `message`, `requestedSchema`."""
+        asked = self.result.get("inputRequests", {})
+        return {name: request["params"] for name, request in asked.items()}
+
+    @property
+    def run_id(self) -> str:
+        run_id = self.result.get("taskId") or self._meta("run")
+        if not run_id:
+            raise AssertionError(f"The call has no run: {self.text}")
+        return str(run_id)
+
+    @property
+    def is_task(self) -> bool:
+        return "taskId" in self.result
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._meta("status") == "pending" or self.result.get("status") == "working")
+
+    @property
+    def in_doubt(self) -> bool:
+        return self._meta("status") == "in_doubt" or (
+            self.pending and self.text.startswith("In doubt")
+        )
+
+    @property
+    def repeated(self) -> bool:
+        """Whether the call joined an earlier one."""
+        return bool(self._meta("repeat"))
+
+    def responded(self, responses: JsonObject) -> Request:
+        """The request that carries these raw `inputResponses`."""
+        if not self.questions:
+            raise AssertionError(f"Nothing was asked: {self.text or self.result}")
+        if self.is_task:
+            return Request("tasks/update", {"taskId": self.run_id, "inputResponses": responses})
+        state = self.result["requestState"]
+        return self.request.with_params(requestState=state, inputResponses=responses)
+
+    def answered(self, answers: Mapping[str, Any] | None = None, /, **named: Any) -> Request:
+        """By name: a dict for a form, a boolean for a confirmation, a sampling or roots result."""
+        given = {**(answers or {}), **named}
+        return self.responded({name: self._response(name, given[name]) for name in given})
+
+    def accepted(self) -> Request:
+        """Yes to every open confirmation."""
+        return self.answered(dict.fromkeys(self.questions, True))
+
+    def declined(self, action: str = "decline") -> Request:
+        return self.responded({name: {"action": action} for name in self.questions})
+
+    def answer(self, answers: Mapping[str, Any] | None = None, /, **named: Any) -> "Reply":
+        return self._follow(self.answered(answers, **named))
+
+    def accept(self) -> "Reply":
+        return self._follow(self.accepted())
+
+    def decline(self, action: str = "decline") -> "Reply":
+        return self._follow(self.declined(action))
+
+    def _follow(self, request: Request) -> "Reply":
+        reply = self.client.send(request)
+        return self.client.result(self) if self.is_task and not reply.error else reply
+
+    def _response(self, name: str, answer: Any) -> Any:
+        if name not in self.questions:
+            raise AssertionError(f"{name!r} was not asked. Open: {list(self.questions)}")
+        if self.result["inputRequests"][name]["method"] != "elicitation/create":
+            return answer
+        content = {"confirm": answer} if isinstance(answer, bool) else answer
+        return {"action": "accept", "content": content}
+
+    @property
+    def _outcome(self) -> JsonObject:
+        return dict(self.result.get("result", {})) if self.is_task else self.result
+
+    def _meta(self, name: str) -> Any:
+        return self.result.get("_meta", {}).get(f"mcpplatform/{name}")
