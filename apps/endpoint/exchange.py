@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from contextvars import Context
 from typing import Any, TypeAlias
 
 from pydantic_core import to_jsonable_python
@@ -20,7 +21,8 @@ Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
 Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
 
-# Watching for a disconnect takes a task, which a quicker call never needs.
+# Watching for a disconnect takes a task, which most calls are too quick to need. So one timer
+# starts them, for whichever exchanges are still open.
 WATCH_AFTER = 0.05
 # For a client that reads slowly, the oldest notifications are dropped.
 MAX_UNSENT = 1000
@@ -41,7 +43,9 @@ class Exchange(Link):
     _last_progress = -math.inf
     _unsent: deque[bytes] | None = None
     _pump: "asyncio.Task[None] | None" = None
-    _watcher: "asyncio.Task[None] | asyncio.TimerHandle | None" = None
+    _serving: "asyncio.Task[None] | None" = None
+    _peers: "set[Exchange] | None" = None
+    _watcher: "asyncio.Task[None] | None" = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
@@ -68,10 +72,17 @@ class Exchange(Link):
 
     def cancel_on_disconnect(self) -> None:
         """From here on, a client that hangs up cancels the task that is serving it."""
-        self._watcher = self._loop.call_later(WATCH_AFTER, self._watch, asyncio.current_task())
+        self._serving = asyncio.current_task(self._loop)
+        if self._loop not in _unwatched:
+            _unwatched[self._loop] = set()
+            self._loop.call_later(WATCH_AFTER, _watch_open_exchanges, self._loop, context=Context())
+        self._peers = _unwatched[self._loop]
+        self._peers.add(self)
 
     def close(self) -> None:
         self.closed = True
+        if self._peers:
+            self._peers.discard(self)
         if self._watcher:
             self._watcher.cancel()
         if self._pump:
@@ -143,15 +154,24 @@ class Exchange(Link):
             return True
         return b"application/json" not in accept and b"text/event-stream" not in accept
 
-    def _watch(self, serving: "asyncio.Task[None] | None") -> None:
-        async def until_disconnect() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            if serving and not self.closed:
-                self.gone = True
-                serving.cancel()
+    def watch(self) -> None:
+        self._watcher = self._loop.create_task(self._until_disconnect())
 
-        self._watcher = self._loop.create_task(until_disconnect())
+    async def _until_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        if self._serving and not self.closed:
+            self.gone = True
+            self._serving.cancel()
+
+
+_unwatched: dict[asyncio.AbstractEventLoop, set[Exchange]] = {}
+
+
+def _watch_open_exchanges(loop: asyncio.AbstractEventLoop) -> None:
+    exchanges = _unwatched.pop(loop)
+    while exchanges:
+        exchanges.pop().watch()
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 
 from apps.engine import advance
 from apps.engine.execution import draining
 from apps.runs import lookup
 from apps.runs.models import Run
 from apps.runs.states import Status
-from apps.runtime import clock
+from apps.runtime import clock, connections
 from apps.runtime.lanes import Lane
 
 # Beyond this, runs wait in the database, where any process can take them.
@@ -27,10 +28,13 @@ class Runner:
     def offer(self, run: Run) -> None:
         self._offer(run.id, run.toolset)
 
-    def offer_id(self, run_id: str) -> None:
-        run = lookup.load(run_id)
-        if run and run.status == Status.QUEUED:
-            self.offer(run)
+    def offer_ids(self, run_ids: Collection[str]) -> None:
+        queued = Run.objects.filter(pk__in=run_ids, status=Status.QUEUED).order_by("id")
+        connections.drop_if_dead()
+        # The sweeper will find them when the database is back.
+        with suppress(*connections.DATABASE_AWAY):
+            for run_id, toolset in queued.values_list("id", "toolset"):
+                self._offer(run_id, toolset)
 
     def collect_overdue(self) -> None:
         """Take up the runs whose doorbell was lost, or rang in a process that is busy or gone."""

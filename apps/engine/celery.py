@@ -1,4 +1,4 @@
-"""The cluster's doorbell. A message holds a run's id and nothing else, so it may come twice."""
+"""The cluster's doorbell. A message holds runs' ids and nothing else, so it may come twice."""
 
 import logging
 from functools import cache
@@ -12,6 +12,8 @@ from apps.runs.models import Run
 
 TASK = "mcpplatform.advance"
 SOCKET_TIMEOUT = 2.0
+# A message costs more than a small run, so a burst shares them, in lots that workers can split.
+RUNS_IN_A_MESSAGE = 16
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -41,11 +43,11 @@ runners: list[Runner] = []
 
 
 @app.task(name=TASK)
-def advance(run_id: str) -> None:
+def advance(*run_ids: str) -> None:
     # The runner's threads call `advance`. They also take what the sweeper finds, which Celery's
     # own pool could not, so work goes on while Redis is away.
     for runner in runners:
-        runner.offer_id(run_id)
+        runner.offer_ids(run_ids)
 
 
 def ring(run: Run) -> None:
@@ -58,6 +60,11 @@ def _outbox() -> Outbox[tuple[str, str]]:
 
 
 def _publish(rings: list[tuple[str, str]]) -> None:
+    by_queue: dict[str, list[str]] = {}
+    for run_id, queue in rings:
+        by_queue.setdefault(queue, []).append(run_id)
     with app.producer_or_acquire() as producer:
-        for run_id, queue in rings:
-            app.send_task(TASK, [run_id], queue=queue, producer=producer, ignore_result=True)
+        for queue, run_ids in by_queue.items():
+            for start in range(0, len(run_ids), RUNS_IN_A_MESSAGE):
+                some = run_ids[start : start + RUNS_IN_A_MESSAGE]
+                app.send_task(TASK, some, queue=queue, producer=producer, ignore_result=True)

@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 CAPACITY = 10_000
+# The first item goes at once. In a burst, the rest gather for this long and go together.
+PAUSE_AFTER_SENDING = 0.02
 PAUSE_AFTER_FAILURE = 1.0
 PATIENCE_AT_EXIT = 2.0
 
@@ -54,6 +56,7 @@ class Outbox(Generic[T]):
             try:
                 self._send(batch)
                 self._failing = False
+                time.sleep(PAUSE_AFTER_SENDING)
             except Exception as error:
                 if not self._failing:
                     logger.warning("Redis is away, so %s are delayed: %r", self._name, error)

@@ -12,7 +12,7 @@ from apps.runs import transitions
 from apps.runs.models import Entry, Run
 from apps.runs.states import Status
 from apps.runtime import clock, commits, statements
-from apps.runtime.connections import DATABASE_AWAY, drop_if_dead
+from apps.runtime.connections import DATABASE_AWAY, drop_if_dead, in_transaction
 from apps.runtime.statements import Exists, Statement
 
 HEARTBEAT = timedelta(seconds=5)
@@ -44,7 +44,7 @@ class Lease:
         """Commit journal entries together with an update of the run that proves ownership."""
         changes.setdefault("updated_at", clock.now())
         mine = {"id": self.run.id, "epoch": self.epoch, "status": Status.RUNNING}
-        held = Exists(Run, mine, lock=True)
+        held = Exists(Run, mine)
         replace = statements.replacing(Entry, "run_id", "position")
         batch = [statements.insert(entry, only_if=held, on_conflict=replace) for entry in entries]
         batch.append(statements.update(Run, changes, mine))
@@ -105,9 +105,8 @@ def renew(leases: Iterable[Lease]) -> None:
         by_id[run_id].renewed_at = time.monotonic()
 
 
-def _commit_patiently(batch: list[Statement]) -> int:
-    database = connections["default"]
-    if database.in_atomic_block:
+def _commit_patiently(batch: list[Statement]) -> bool:
+    if in_transaction():
         transitions.limit_lock()
         return commits.commit(batch)
     deadline = time.monotonic() + WRITE_PATIENCE.total_seconds()

@@ -6,12 +6,14 @@ from apps.authoring import Caller
 from apps.runs.models import RUN_ID, Entry, Run
 from apps.runs.states import Awaiting, State
 from apps.runtime import clock, commits, statements
+from apps.runtime.reads import Reader
 
 _is_run_id = re.compile(RUN_ID).fullmatch
+_runs = Reader(Run)
 
 
 def load(run_id: str) -> Run | None:
-    return statements.fetch(Run, run_id)
+    return _runs.get(run_id)
 
 
 def find(caller: Caller, run_id: str) -> Run | None:

@@ -1,89 +1,85 @@
 """Group commit: writes that arrive together share one round trip and one flush to disk."""
 
-import threading
 from collections.abc import Sequence
-from queue import Empty, SimpleQueue
+from typing import Any, TypeAlias
 
 from django.db import DatabaseError, connections, transaction
 
-from apps.runtime.connections import drop_if_dead
-from apps.runtime.statements import Statement
+from apps.protocol import wire
+from apps.runtime.batching import Batcher
+from apps.runtime.connections import in_transaction
+from apps.runtime.statements import Shape, Statement
 
-MAX_GROUP = 64
-# A locked row must not hold up the strangers in its group.
-_GROUP_SETTINGS = "SET LOCAL lock_timeout = '1s'"
+Write: TypeAlias = Sequence[Statement]
 
-
-class _Write:
-    def __init__(self, statements: Sequence[Statement]) -> None:
-        self.statements = statements
-        self.outcome: SimpleQueue[int | BaseException | None] = SimpleQueue()
+# A locked row must not hold up the strangers in its group. And every row is found by its key,
+# whatever the statistics of a young table suggest.
+_GROUP_SETTINGS = "SET LOCAL lock_timeout = '1s'; SET LOCAL enable_seqscan = off"
 
 
-_waiting: SimpleQueue[_Write] = SimpleQueue()
-_started = threading.Lock()
-
-
-def commit(statements: Sequence[Statement]) -> int:
-    """Apply all of the statements or none, and say how many rows the first one matched.
+def commit(write: Write) -> bool:
+    """Apply all of the statements or none, in order, and say if the last one met a row.
 
     Inside a transaction they join it. Otherwise they are durable when this returns.
     """
-    if not connections["default"].in_atomic_block:
-        if _started.acquire(blocking=False):
-            threading.Thread(target=_serve, name="commits", daemon=True).start()
-        write = _Write(statements)
-        _waiting.put(write)
-        outcome = write.outcome.get()
-        if isinstance(outcome, BaseException):
-            raise outcome
-        if outcome is not None:
-            return outcome
-    return _execute([statements])[0]
+    applied = None if in_transaction() else _groups.ask(write)
+    return _execute([write])[0] if applied is None else applied
 
 
-def _serve() -> None:
-    while True:
-        group = [_waiting.get()]
-        try:
-            while len(group) < MAX_GROUP:
-                group.append(_waiting.get_nowait())
-        except Empty:
-            pass
-        for write, outcome in zip(group, _commit_group(group), strict=True):
-            write.outcome.put(outcome)
-
-
-def _commit_group(group: list[_Write]) -> Sequence[int | BaseException | None]:
+def _commit_group(writes: Sequence[Write]) -> Sequence[bool | None]:
     """None tells a writer that its group was rolled back, and that it should go alone."""
     try:
-        drop_if_dead()
-        return _execute([write.statements for write in group], _GROUP_SETTINGS)
-    except Exception as error:
+        return _execute(writes, _GROUP_SETTINGS)
+    except DatabaseError:
         database = connections["default"]
-        lost = database.connection is None or not database.is_usable()
-        # With the connection gone, nobody knows whether the group committed.
-        return [error if lost and isinstance(error, DatabaseError) else None] * len(group)
+        if database.connection is None or not database.is_usable():
+            raise  # With the connection gone, nobody knows whether the group committed.
+        return [None] * len(writes)
 
 
-def _execute(writes: Sequence[Sequence[Statement]], preamble: str = "") -> list[int]:
+_groups = Batcher("commits", _commit_group)
+
+
+def _execute(writes: Sequence[Write], preamble: str = "") -> list[bool]:
     database = connections["default"]
-    statements = [statement for write in writes for statement in write]
-    counts: list[int] = []
     with database.cursor() as cursor, database.wrap_database_errors:
         if database.vendor == "postgresql":
-            # PostgreSQL runs the statements of one message as one transaction.
-            cursor.execute(";".join([preamble, *(cursor.mogrify(*s) for s in statements)]))
-            counts.append(cursor.rowcount)
-            while cursor.nextset():
-                counts.append(cursor.rowcount)
-        else:
-            with transaction.atomic(savepoint=False):
-                for statement in statements:
-                    cursor.execute(*statement)
-                    counts.append(cursor.rowcount)
-    firsts, position = [], len(counts) - len(statements)
+            return _together(cursor, writes, preamble)
+        with transaction.atomic(savepoint=False):
+            return [_one_by_one(cursor, write) for write in writes]
+
+
+def _one_by_one(cursor: Any, write: Write) -> bool:
+    for shape, values in write:
+        prepared = [
+            value if index in shape.json_positions else field.get_db_prep_save(value, cursor.db)
+            for index, (field, value) in enumerate(zip(shape.fields, values, strict=True))
+        ]
+        cursor.execute(shape.sql_for_one, prepared)
+    return bool(cursor.rowcount)
+
+
+def _together(cursor: Any, writes: Sequence[Write], preamble: str) -> list[bool]:
+    # By distance from the end of their write, which keeps each write's statements in order.
+    rows: dict[tuple[int, Shape], list[list[Any]]] = {}
+    verdicts = []
     for write in writes:
-        firsts.append(counts[position])
-        position += len(write)
-    return firsts
+        for distance, (shape, values) in enumerate(write, start=1 - len(write)):
+            rows.setdefault((distance, shape), []).append(values)
+        number = len(rows[0, shape])
+        verdicts.append((shape, number if shape.identity < 0 else values[shape.identity]))
+    order = sorted(rows, key=lambda key: key[0])
+    queries = [
+        cursor.mogrify(key[1].sql_for_many, [wire.encode(rows[key]).decode(), len(rows[key])])
+        for key in order
+    ]
+    # PostgreSQL runs the statements of one message as one transaction.
+    cursor.execute(";".join([preamble, *queries]))
+    while cursor.pgresult.nfields == 0:
+        cursor.nextset()
+    applied = set()
+    for distance, shape in order:
+        if distance == 0:
+            applied |= {(shape, identity) for (identity,) in cursor.fetchall()}
+        cursor.nextset()
+    return [verdict in applied for verdict in verdicts]

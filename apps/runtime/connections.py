@@ -49,6 +49,12 @@ def is_outage(error: BaseException) -> bool:
     return state is None or state.startswith(_PASSING_STATES)
 
 
+def in_transaction() -> bool:
+    """Quicker than asking Django, and makes no connection for a thread that has none."""
+    database = _thread.database
+    return database is not None and database.in_atomic_block
+
+
 def drop_if_dead() -> None:
     database = _thread.database
     if database is None or database.in_atomic_block:

@@ -59,6 +59,7 @@ class Command(PlatformCommand):
             reload=options["reload"],
             reload_dirs=_source_folders() if options["reload"] else None,
             lifespan="on",
+            http="mcpplatform.http:Protocol",
             ws="none",
             log_config=None,
             access_log=False,
