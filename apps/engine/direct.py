@@ -28,11 +28,17 @@ async def call(call: Call) -> JsonObject:
         return await work
     except ProtocolError:
         raise
-    except (Exception, SystemExit) as error:
-        if connections.is_outage(error):
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        # Unless this request is being cancelled, a CancelledError is the tool's own failure.
+        if connections.is_outage(error) or _is_cancelled():
             raise
         hidden = canonical.secrets_in(call.values)
         return outcomes.deliver(outcomes.of_error(error, operation, call.name, hidden=hidden))
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 def _call_sync(call: Call, context: ReadOnlyContext | None) -> JsonObject:
