@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from types import FrameType
+from typing import Any
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mcpplatform.settings")
 
@@ -12,12 +13,15 @@ from django.core.asgi import get_asgi_application
 
 site = get_asgi_application()
 
+from django.conf import settings  # noqa: E402
 from django.core.signals import request_finished  # noqa: E402
 
 from apps.endpoint import health, hub  # noqa: E402
 from apps.endpoint.application import Endpoint  # noqa: E402
-from apps.endpoint.exchange import Receive, Scope, Send  # noqa: E402
+from apps.endpoint.exchange import Exchange, Receive, Scope, Send  # noqa: E402
 from apps.engine.process import Engine  # noqa: E402
+from apps.protocol import wire  # noqa: E402
+from apps.protocol.errors import ProtocolError  # noqa: E402
 from apps.runtime import connections, loop  # noqa: E402
 
 _ROUTES = {"/mcp": Endpoint(), "/healthz": health.alive, "/readyz": health.ready}
@@ -26,9 +30,24 @@ _ROUTES |= {f"{path}/": route for path, route in _ROUTES.items()}
 
 async def application(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "http":
-        await _ROUTES.get(scope["path"], site)(scope, receive, send)  # type: ignore[operator]
+        await _ROUTES.get(scope["path"], _site)(scope, receive, send)  # type: ignore[operator]
     elif scope["type"] == "lifespan":
         await _live(receive, send)
+
+
+async def _site(scope: Scope, receive: Receive, send: Send) -> None:
+    """Django would spool a body of any size to disk before it looks at who sent it."""
+    exchange = Exchange(scope, receive, send)
+    try:
+        body = await exchange.read_body(settings.MCP_MAX_BODY_BYTES)
+    except ProtocolError as error:
+        return await exchange.respond(error.status, wire.encode({"detail": str(error)}))
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay() -> dict[str, Any]:
+        return unread.pop() if unread else await receive()
+
+    await site(scope, replay, send)  # type: ignore[arg-type]
 
 
 async def _live(receive: Receive, send: Send) -> None:

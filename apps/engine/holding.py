@@ -94,7 +94,7 @@ class Hold:
                 raise
             if time.monotonic() < self._deadline():
                 return None
-            raise unavailable(presenting.out_of_reach(self._visit.run_id)) from None
+            raise presenting.out_of_reach(self._visit.run_id) from None
 
     def _look(self) -> Run:
         run = lookup.load(self._visit.run_id)

@@ -5,7 +5,7 @@ from apps.engine import outcomes, request_state
 from apps.engine.outcomes import Outcome
 from apps.engine.visits import Visit
 from apps.protocol import replies
-from apps.protocol.errors import INTERNAL_ERROR
+from apps.protocol.errors import INTERNAL_ERROR, ProtocolError
 from apps.protocol.versions import CALL_TOOL
 from apps.protocol.wire import JsonObject
 from apps.runs import questions
@@ -64,11 +64,12 @@ def _pending(run: Run) -> str:
     )
 
 
-def out_of_reach(run_id: str) -> str:
-    return (
+def out_of_reach(run_id: str) -> ProtocolError:
+    message = (
         "The database went away after the call had begun, so it may have taken effect. "
         f'{RESULT_TOOL} with {{"run": "{run_id}"}} will give the outcome.'
     )
+    return ProtocolError(message, code=INTERNAL_ERROR, data={"run": run_id}, status=503)
 
 
 def _in_doubt(run: Run) -> str:

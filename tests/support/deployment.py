@@ -205,6 +205,9 @@ class Deployment:
         worker.wait_for(lambda: "Worker ready" in worker.log, "the worker")
         return worker
 
+    def logs(self) -> str:
+        return "".join(f"==> process {each.pid}\n{each.log}" for each in self._processes)
+
     def close(self) -> None:
         # The data is about to be deleted, so there is nothing to drain for.
         for process in self._processes:

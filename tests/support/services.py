@@ -11,6 +11,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,6 +47,7 @@ class Service(ABC):
         self.port = free_port()
         self.directory = Path(tempfile.mkdtemp(prefix=f"mcp-{type(self).__name__.lower()}-"))
         self._process: subprocess.Popen[bytes] | None = None
+        self._paused: list[int] = []
 
     @abstractmethod
     def _spawn(self, **options: Any) -> subprocess.Popen[bytes]: ...
@@ -72,6 +74,18 @@ class Service(ABC):
         self.stop()
         self.start()
 
+    def pause(self) -> None:
+        """Hang: connections are still accepted, and never answered."""
+        self._signal(signal.SIGSTOP)
+        self._paused = _children(self._process.pid) if self._process else []
+        self._signal_paused(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        # Children first: while their parent is stopped, none is reaped and no id is reused.
+        self._signal_paused(signal.SIGCONT)
+        self._paused = []
+        self._signal(signal.SIGCONT)
+
     def close(self) -> None:
         self.stop()
         shutil.rmtree(self.directory, ignore_errors=True)
@@ -96,12 +110,17 @@ class Service(ABC):
         if self._process is not None:
             self._process.send_signal(number)
 
+    def _signal_paused(self, number: signal.Signals) -> None:
+        for child in self._paused:
+            with suppress(ProcessLookupError):
+                os.kill(child, number)
+
     def _end(self, number: signal.Signals) -> None:
         if self._process is None:
             return
         self._signal(number)
         # A paused process acts on nothing but SIGKILL until it is continued.
-        self._signal(signal.SIGCONT)
+        self.resume()
         try:
             self._process.wait(STOP_TIMEOUT)
         except subprocess.TimeoutExpired:
@@ -131,6 +150,10 @@ class Postgres(Service):
         with psycopg.connect(self.url, autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return self._url_of(name)
+
+    def crash(self) -> None:
+        """End with no checkpoint, so that the next start has to recover."""
+        self._end(signal.SIGQUIT)
 
     def _url_of(self, database: str) -> str:
         return f"postgresql://postgres@{HOST}:{self.port}/{database}"
@@ -179,13 +202,6 @@ class Redis(Service):
     def kill(self) -> None:
         self._end(signal.SIGKILL)
 
-    def pause(self) -> None:
-        """Hang: connections are still accepted, and never answered."""
-        self._signal(signal.SIGSTOP)
-
-    def resume(self) -> None:
-        self._signal(signal.SIGCONT)
-
     def flush(self) -> None:
         with redis.Redis.from_url(self.url, socket_timeout=STOP_TIMEOUT) as client:
             client.flushall()
@@ -201,6 +217,16 @@ class Redis(Service):
 def accepts_connections(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0
+
+
+def _children(parent: int) -> list[int]:
+    """Linux only. PostgreSQL's children leave its process group, so no one signal reaches them."""
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            if f"\nPPid:\t{parent}\n" in status.read_text():
+                found.append(int(status.parent.name))
+    return found
 
 
 def _postgres_programs() -> Path | None:

@@ -52,6 +52,10 @@ class Command(PlatformCommand):
             engine.stop()
 
 
+def _drain(engine: Engine) -> None:
+    logger.info("Draining: steps in flight have %.0f s to finish.", engine.drain())
+
+
 def _consume(engine: Engine, runner: Runner, queues: list[str]) -> None:
     from celery import signals
 
@@ -60,7 +64,7 @@ def _consume(engine: Engine, runner: Runner, queues: list[str]) -> None:
     celery.runners.append(runner)
     # With a receiver here, Celery leaves logging as the settings have it.
     signals.setup_logging.connect(lambda **_: None, weak=False)
-    signals.worker_shutting_down.connect(lambda **_: engine.drain(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: _drain(engine), weak=False)
     signals.worker_ready.connect(
         lambda **_: logger.info("Worker ready for the queues %s.", ", ".join(queues)), weak=False
     )

@@ -1,0 +1,108 @@
+"""Runs on a cluster under random faults. Exits with 1 on a duplicated effect or a lost run."""
+
+import argparse
+import asyncio
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks.soak import faults
+from benchmarks.soak.callers import Job, Traffic
+from benchmarks.soak.verdict import Verdict, judge
+from tests.support.services import Postgres, Redis, wait_until
+from tests.support.site import Site
+
+SECONDS_A_FAULT = 2.7
+RUNS_A_SECOND = 40
+# After the last fault, for every run to reach its end.
+SETTLING = 120.0
+SHOWN = 10
+UNFINISHED = "SELECT 1 FROM mcp_runs_run WHERE status IN ('queued', 'running', 'waiting') LIMIT 1"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--runs", type=int, default=10_000, help="default: %(default)s")
+    parser.add_argument("--faults", type=int, default=100, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="picks the calls and the faults")
+    parser.add_argument("--logs", type=Path, metavar="FILE", help="keep the processes' logs here")
+    options = parser.parse_args()
+    if options.runs < 1 or options.faults < 0:
+        parser.error("--runs must be 1 or more, and --faults 0 or more")
+    if not (Postgres.available() and Redis.available()):
+        parser.error("it needs PostgreSQL's server programs and redis-server")
+    return options
+
+
+async def soak(cluster: faults.Cluster, jobs: list[Job], plan: list[faults.Fault]) -> None:
+    seconds = max(len(plan) * SECONDS_A_FAULT, len(jobs) / RUNS_A_SECOND)
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(len(plan) + 1))
+
+    async def call(index: int) -> None:
+        await asyncio.sleep(seconds * index / len(jobs))
+        await jobs[index].run()
+
+    async def strike(index: int) -> None:
+        await asyncio.sleep(seconds * (index + 0.5) / len(plan))
+        told = sum(job.told is not None for job in jobs)
+        print(f"  fault {index + 1}: {plan[index].name} ({told:,} runs ended)", flush=True)
+        await asyncio.to_thread(cluster.suffer, plan[index])
+
+    calls = asyncio.gather(*map(call, range(len(jobs))))
+    await asyncio.gather(asyncio.sleep(seconds), *map(strike, range(len(plan))))
+    await asyncio.to_thread(cluster.settle)
+    with suppress(TimeoutError):  # The verdict counts them as lost.
+        await asyncio.wait_for(calls, SETTLING)
+
+
+def report(verdict: Verdict, problems: list[str]) -> int:
+    for status, count in verdict.statuses.most_common():
+        print(f"{count:>8,} runs {status.replace('_', ' ')}")
+    print(f"{verdict.effects:>8,} effects")
+    print(f"{verdict.repeated_safely:>8,} idempotent steps repeated under the same key")
+    findings = {
+        "duplicated effects": verdict.duplicated,
+        "lost runs": verdict.lost,
+        "wrong outcomes": verdict.wrong,
+        "processes that failed by themselves": problems,
+    }
+    for name, cases in findings.items():
+        print(f"{len(cases):>8,} {name}", *cases[:SHOWN], sep="\n           ")
+    return int(any(findings.values()))
+
+
+def main() -> int:
+    options = parse_arguments()
+    # Unwinds the stack, as Ctrl-C does, so that no server outlives the soak.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    plan, tools = faults.plan(options.faults, options.seed), Path(__file__).with_name("tools.py")
+    with (
+        Postgres(durable=True) as postgres,
+        Redis() as redis,
+        Site(postgres.create_database(), redis.url, tools=tools) as site,
+    ):
+        cluster = faults.Cluster(site, postgres, redis)
+        traffic = Traffic(list(cluster.ports.values()), site.keys["ann"])
+        jobs = [Job(number, options.seed, traffic) for number in range(options.runs)]
+        began = time.monotonic()
+        try:
+            asyncio.run(soak(cluster, jobs, plan))
+            with suppress(TimeoutError):
+                wait_until(lambda: not site.sql(UNFINISHED), "the last runs", SETTLING / 4)
+        finally:
+            if options.logs:
+                options.logs.write_text(site.logs())
+        print(f"\nSeed {options.seed}, {time.monotonic() - began:.0f} s")
+        for name, count in Counter(fault.name for fault in plan).most_common():
+            print(f"{count:>8,} x {name}")
+        print(f"{traffic.requests:>8,} requests, {traffic.repeats:,} of them sent again")
+        return report(judge(site, jobs), cluster.problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,137 @@
+"""The cluster, and what is done to it. Faults overlap, but each part has one at a time."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tests.support.deployment import Process
+from tests.support.services import Postgres, Redis, free_port
+from tests.support.site import Site, is_up, ring
+
+WEBS, WORKERS = ("web1", "web2"), ("worker1", "worker2")
+PAST_A_LEASE = 18.0
+START_ATTEMPTS = 10
+RESENT_MESSAGES = 100
+
+# Each fault's name: its method, the parts that it can hit, and its share of 50.
+FAULTS = {
+    "kill -9 of a worker": ("kill", WORKERS, 9),
+    "kill -9 of a web process": ("kill", WEBS, 8),
+    "worker stopped past its lease": ("freeze", WORKERS, 3),
+    "web process stopped past its lease": ("freeze", WEBS, 1),
+    "process replaced by another version": ("redeploy", WEBS + WORKERS, 6),
+    "Redis killed": ("kill_redis", ("redis",), 5),
+    "Redis hung": ("hang_redis", ("redis",), 4),
+    "Redis flushed": ("flush_redis", ("redis",), 4),
+    "messages delivered again": ("resend", ("redis",), 6),
+    "PostgreSQL restarted": ("restart_postgres", ("postgres",), 2),
+    "PostgreSQL crashed": ("crash_postgres", ("postgres",), 2),
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    part: str
+    seconds: float  # For which a server stays away.
+
+
+def plan(count: int, seed: int) -> list[Fault]:
+    """Every kind comes once before any comes twice, so that a short soak has them all."""
+    chance = random.Random(seed)
+
+    def names() -> Iterator[str]:
+        rest = [name for name, (_, _, share) in FAULTS.items() for _ in range(share - 1)]
+        while True:
+            yield from chance.sample(list(FAULTS), len(FAULTS))
+            yield from chance.sample(rest, len(rest))
+
+    return [
+        Fault(name, chance.choice(FAULTS[name][1]), chance.uniform(0.5, 4))
+        for _, name in zip(range(count), names(), strict=False)
+    ]
+
+
+class Cluster:
+    def __init__(self, site: Site, postgres: Postgres, redis: Redis) -> None:
+        self.ports = {name: free_port() for name in WEBS}
+        self.problems: list[str] = []
+        self._site, self._postgres, self._redis = site, postgres, redis
+        self._versions = dict.fromkeys(WEBS + WORKERS, "1")
+        self._processes: dict[str, Process] = {}
+        self._locks = {part: threading.Lock() for part in (*WEBS, *WORKERS, "redis", "postgres")}
+        for name in self._versions:
+            self._start(name)
+
+    def suffer(self, fault: Fault) -> None:
+        with self._locks[fault.part]:
+            self._require_alive(fault.part)
+            getattr(self, f"_{FAULTS[fault.name][0]}")(fault)
+
+    def settle(self) -> None:
+        """As an operator would, bring back any version that runs may still be waiting for."""
+        for name in list(self._processes):
+            self._require_alive(name)
+        for version in {"1", "2"} - {self._versions[name] for name in WORKERS}:
+            self._site.worker(env={"TOOL_VERSION": version})
+
+    def _require_alive(self, name: str) -> None:
+        if name in self._processes and not self._processes[name].running:
+            self.problems.append(f"{name} ended by itself:\n{self._processes[name].log[-2000:]}")
+            self._start(name)
+
+    def _start(self, name: str) -> None:
+        """As a supervisor would: a process that finds the database away exits."""
+        port, env = self.ports.get(name), {"TOOL_VERSION": self._versions[name]}
+        command = ["serve", "--port", str(port)] if port else ["worker"]
+        for attempts_left in reversed(range(START_ATTEMPTS)):
+            process = self._processes[name] = self._site.start(*command, port=port, env=env)
+            try:
+                return process.wait_for(lambda each=process: is_up(each), name)  # type: ignore[misc]
+            except RuntimeError:
+                if process.running or not attempts_left:
+                    raise
+
+    def _kill(self, fault: Fault) -> None:
+        self._processes[fault.part].kill()
+        self._start(fault.part)
+
+    def _freeze(self, fault: Fault) -> None:
+        self._processes[fault.part].pause()
+        time.sleep(PAST_A_LEASE)
+        self._processes[fault.part].resume()
+
+    def _redeploy(self, fault: Fault) -> None:
+        process = self._processes[fault.part]
+        if status := process.stop(timeout=75):
+            self.problems.append(f"{fault.part} drained with {status}:\n{process.log[-2000:]}")
+        self._versions[fault.part] = "2" if self._versions[fault.part] == "1" else "1"
+        self._start(fault.part)
+
+    def _kill_redis(self, fault: Fault) -> None:
+        self._redis.kill()
+        time.sleep(fault.seconds)
+        self._redis.start()
+
+    def _hang_redis(self, fault: Fault) -> None:
+        self._redis.pause()
+        time.sleep(2 * fault.seconds)
+        self._redis.resume()
+
+    def _flush_redis(self, _: Fault) -> None:
+        self._redis.flush()
+
+    def _resend(self, _: Fault) -> None:
+        with self._locks["postgres"]:
+            newest = "SELECT id FROM mcp_runs_run ORDER BY id DESC LIMIT %s"
+            ring(self._redis.url, *(row[0] for row in self._site.sql(newest, RESENT_MESSAGES)))
+
+    def _restart_postgres(self, _: Fault) -> None:
+        self._postgres.restart()
+
+    def _crash_postgres(self, fault: Fault) -> None:
+        self._postgres.crash()
+        time.sleep(fault.seconds)
+        self._postgres.start()

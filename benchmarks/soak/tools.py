@@ -1,0 +1,85 @@
+"""Every step leaves a mark named `<tag>/<kind of step>`, and lingers so that faults can hit it."""
+
+import os
+import random
+import time
+
+from django.db import connection
+from pydantic import BaseModel
+
+from mcpplatform import AsyncWorkflow, Context, Toolset, Workflow
+from tests.support.ledger import Ledger
+
+LONGEST_PAUSE = 0.1
+
+ledger = Ledger(os.environ["LEDGER"])
+work = Toolset("work", prefix="")
+
+
+class Echo(BaseModel):
+    tag: str
+
+
+def linger() -> None:
+    time.sleep(random.uniform(0, LONGEST_PAUSE))
+
+
+def once(tag: str) -> str:
+    linger()
+    ledger.add(f"{tag}/once")
+    linger()
+    return tag
+
+
+def idempotent(tag: str, key: str) -> str:
+    ledger.add(f"{tag}/idempotent", key=key)
+    linger()
+    return tag
+
+
+def atomic(tag: str) -> str:
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "INSERT INTO booked VALUES (%s, 1) "
+            "ON CONFLICT (tag) DO UPDATE SET times = booked.times + 1",
+            [f"{tag}/atomic"],
+        )
+    linger()
+    return tag
+
+
+def keyed(ctx: Context, tag: str) -> str:
+    return idempotent(tag, ctx.key())
+
+
+def steps(flow: Workflow, tag: str) -> str:
+    flow.idempotent_step("idempotent", idempotent, tag, flow.key("idempotent"))
+    flow.atomic_step("atomic", atomic, tag)
+    return flow.step("once", once, tag)
+
+
+async def asking(flow: AsyncWorkflow, tag: str) -> str:
+    await flow.idempotent_step("idempotent", idempotent, tag, flow.key("idempotent"))
+    echo = await flow.ask("echo", "Which tag?", Echo)
+    await flow.atomic_step("atomic", atomic, tag)
+    await flow.step("once", once, tag)
+    return echo.tag
+
+
+def sleeping(flow: Workflow, tag: str) -> str:
+    flow.atomic_step("atomic", atomic, tag)
+    flow.sleep("pause", 1)
+    return flow.step("once", once, tag)
+
+
+work.tool(once)
+work.tool(keyed, name="idempotent", idempotent=True)
+work.tool(atomic, atomic=True)
+work.tool(once, name="confirmed", confirm="Sure?")
+work.tool(atomic, name="confirmed_task", confirm="Sure?", task=True, atomic=True)
+work.tool(once, name="task", task=True)
+work.tool(steps)
+work.tool(steps, name="versioned_task", task=True, version=os.environ.get("TOOL_VERSION", "1"))
+work.tool(asking)
+work.tool(asking, name="asking_task", task=True)
+work.tool(sleeping)
