@@ -131,7 +131,7 @@ LOGGING = {
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
-        "mcpplatform": {"level": env.text("MCP_LOG_LEVEL", "INFO").upper()},
+        "mcpplatform": {"level": env.log_level("MCP_LOG_LEVEL", "INFO")},
         "django.request": {"level": "ERROR"},  # Not a line for every 404.
     },
 }

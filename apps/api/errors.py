@@ -28,7 +28,7 @@ def to_response(error: Exception, context: dict[str, Any]) -> Response:
         case RequestDataTooBig():
             return _refusal(413, f"The body is over {settings.DATA_UPLOAD_MAX_MEMORY_SIZE} bytes.")
         case ValidationError(detail=dict(fields)):
-            lines = (f"{name}: {' '.join(problems)}" for name, problems in fields.items())
+            lines = (f"{name}: {' '.join(map(str, problems))}" for name, problems in fields.items())
             return Response({"detail": " ".join(lines), "fields": fields}, 400)
     if connections.is_outage(error):
         detail = "The database cannot be reached. Try again shortly."

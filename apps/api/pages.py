@@ -20,7 +20,7 @@ class ById(CursorPagination):
 
     def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> Any:
         try:
-            page = super().paginate_queryset(queryset, request, view)
+            page: Any = super().paginate_queryset(queryset, request, view)
         except (NotFound, UnfitValue, OverflowError):
             raise ValidationError({"cursor": ["Use the `next` link as it was given."]}) from None
         if settings.MCP_PUBLIC_URL:  # Behind a proxy, the request does not know its own scheme.

@@ -59,7 +59,7 @@ def can_cancel(run: Run) -> bool:
 
 
 def cancel(run: Run, *, by: User) -> Run:
-    """Whoever can see a run may cancel it. Unlike a client, a person is told when it is too late."""
+    """Whoever can see a run may cancel it. A person is told when it is too late."""
     run = cancelling.cancel(run.id, by=by.username)
     if run.status == Status.IN_DOUBT:
         raise InvalidChange("This run is in doubt, so it must be settled instead.")

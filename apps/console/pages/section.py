@@ -23,6 +23,7 @@ from apps.access.models import Team
 from apps.console.templatetags.console import page_of, visible
 
 _LINK_LENGTH = 120
+_LONGEST_SEARCH = 500  # SQLite refuses a very long pattern.
 _ID = r"(?P<object_id>[a-z0-9_]{1,64})"
 
 
@@ -97,7 +98,8 @@ class Section(ModelAdmin):  # type: ignore[misc]
         return self.rows(viewer(request))
 
     def get_search_results(self, request: HttpRequest, rows: QuerySet[Any], term: str) -> Any:
-        return (rows.filter(self.matching(term.strip())) if term.strip() else rows), False
+        term = term.strip()[:_LONGEST_SEARCH]
+        return (rows.filter(self.matching(term)) if term else rows), False
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # The admin would filter on any column, and so spell out the ones that are never shown.

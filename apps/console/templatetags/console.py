@@ -57,12 +57,17 @@ def badge(state: str) -> SafeString:
 
 
 @register.filter
+def span_to(earlier: datetime, later: datetime) -> str:
+    seconds = max(0.0, (later - earlier).total_seconds())
+    if seconds >= 60:
+        return timesince(earlier, later)
+    return f"{seconds:.0f}\xa0s" if seconds >= 1 else f"{seconds * 1000:.0f}\xa0ms"
+
+
+@register.filter
 def relative(moment: datetime) -> SafeString:
     now = clock.now()
-    earlier, later = sorted([moment, now])
-    seconds = int((later - earlier).total_seconds())
-    span = f"{seconds}\xa0s" if seconds < 60 else timesince(earlier, later)
-    words = f"in {span}" if moment > now else f"{span} ago"
+    words = f"in {span_to(now, moment)}" if moment > now else f"{span_to(moment, now)} ago"
     return format_html('<time title="{} UTC">{}</time>', f"{moment:%Y-%m-%d %H:%M:%S}", words)
 
 

@@ -1,0 +1,131 @@
+"""What a newcomer does, with the real demo, the official client and Chromium."""
+
+import asyncio
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+from mcp.types import ElicitResult
+from playwright.async_api import async_playwright, expect
+
+from tests.demo.running import YES, Demo, outcome
+from tests.support.deployment import Deployment
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+PHONE = {"width": 375, "height": 740}
+
+pytestmark = [
+    pytest.mark.once,
+    pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed"),
+]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with Deployment() as deployment:
+        yield Demo(deployment)
+
+
+@asynccontextmanager
+async def console(demo, **options):
+    """Signed in. Fails if a page broke, or fetched anything from elsewhere."""
+    root, problems = demo.console.removesuffix("admin/"), []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=CHROMIUM)
+        page = await browser.new_page(**options)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda sent: sent.url.startswith(root) or problems.append(sent.url))
+        page.on("response", lambda got: got.status < 400 or problems.append(got.url))
+        await page.goto(root)
+        await page.get_by_label("Username").fill(demo.username)
+        await page.get_by_label("Password").fill(demo.password)
+        await page.get_by_role("button", name="Log in").click()
+        yield page
+        await browser.close()
+    assert problems == []
+    assert "Warning" not in demo.process.log
+
+
+def test_a_refund_is_confirmed_approved_and_paid_once_however_often_it_is_resent(demo):
+    refund = {"order_id": "A1001", "amount": 20}
+
+    async def story():
+        async with demo.client() as client:
+            names = {tool.name for tool in (await client.list_tools()).tools}
+            assert {"billing_refund", "shipping_send"} <= names
+            asked = await client.session.call_tool(
+                "billing_refund", refund, allow_input_required=True
+            )
+            assert asked.input_requests["confirm"].params.message == "Refund 20 on order A1001?"
+
+            def confirm():
+                answer = {"input_responses": {"confirm": YES}, "request_state": asked.request_state}
+                return client.call_tool("billing_refund", refund, **answer)
+
+            async def resend():
+                in_a_row = [await confirm() for _ in range(20)]
+                return in_a_row + await asyncio.gather(*(confirm() for _ in range(20)))
+
+            async def refunds():
+                return (await client.call_tool("billing_list_refunds")).structured_content[
+                    "refunds"
+                ]
+
+            pending = await confirm()
+            assert all(result.is_error for result in [pending, *await resend()])
+            assert await refunds() == []
+
+            async with console(demo) as page:
+                await page.get_by_role("link", name="Refund 20 on order A1001?").click()
+                await page.get_by_role("button", name="Approve").click()
+                await expect(page.get_by_text("Approved. The call goes on")).to_be_visible()
+
+            receipt = (await outcome(client, pending)).structured_content
+            assert (receipt["order_id"], float(receipt["amount"])) == ("A1001", 20)
+            assert [result.structured_content for result in await resend()] == [receipt] * 40
+            assert [refund["id"] for refund in await refunds()] == [receipt["id"]]
+
+    asyncio.run(story())
+
+
+def test_on_a_phone_an_approver_rejects_one_call_and_settles_another(demo):
+    async def send(client, city):
+        opened = await client.call_tool("shipping_open_parcel")
+        parcel = {"parcel": opened.structured_content["workspaceHandle"]}
+        await client.call_tool("shipping_add_item", {**parcel, "item": "x" * 300})
+        return await client.call_tool("shipping_send", {**parcel, "city": city})
+
+    def speed(name):
+        return ElicitResult(action="accept", content={"speed": name})
+
+    async def fits(page):
+        return await page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+    async def story():
+        async with (
+            demo.client(speed("express")) as hurried,
+            demo.client(speed("standard")) as client,
+            console(demo, viewport=PHONE) as page,
+        ):
+            express = await send(hurried, "<script>broken()</script>")
+            run = (await send(client, "Atlantis")).meta["mcpplatform/run"]
+
+            await page.goto(demo.console)
+            await page.get_by_role("link", name="<script>broken()</script>").click()
+            await page.get_by_label("Reason").fill("Too dear")
+            assert await fits(page)
+            await page.get_by_role("button", name="Reject").click()
+            assert "Too dear" in (await outcome(client, express)).content[0].text
+
+            await page.goto(f"{demo.console}runs/?status=in_doubt")
+            await page.get_by_role("link", name="shipping_send").click()
+            await page.get_by_label("It happened:").check()
+            await page.get_by_label("Result as JSON").fill('"TRK-1"')
+            assert await fits(page)
+            await page.get_by_role("button", name="Settle").click()
+            await expect(page.get_by_text("Settled.", exact=True)).to_be_visible()
+            settled = await outcome(client, await client.call_tool("platform_result", {"run": run}))
+            assert settled.structured_content["tracking"] == "TRK-1"
+
+    asyncio.run(story())

@@ -1,0 +1,53 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.test import override_settings
+
+from apps.access import people
+
+PASSWORD = "correct horse battery"
+
+
+@pytest.fixture
+def sign_in(office):
+    def attempt(password=PASSWORD, name="teammate", address="127.0.0.1", browser=None):
+        form = {"username": name, "password": password}
+        return (browser or office.console()).post("/admin/login/", form, REMOTE_ADDR=address)
+
+    # The real hasher is slow on purpose.
+    with override_settings(PASSWORD_HASHERS=["django.contrib.auth.hashers.MD5PasswordHasher"]):
+        people.add_user("teammate", password=PASSWORD)
+        yield attempt
+
+
+def test_a_member_who_is_not_staff_signs_in_and_is_out_once_disabled(office, sign_in):
+    browser = office.console()
+    assert browser.get("/")["Location"] == "/admin/"
+    assert sign_in(browser=browser)["Location"] == "/admin/"
+    assert "Nothing needs you now" in browser.get("/admin/").text
+    assert browser.get("/admin/password_change/").status_code == 200
+    people.set_active(office.people["teammate"], False)
+    assert browser.get("/admin/").status_code == 302
+    assert "do not match an active account" in sign_in().text
+
+
+def test_a_user_without_a_password_cannot_sign_in(sign_in):
+    assert [sign_in(text, "approver").status_code for text in ("", "!", "\x00")] == [200] * 3
+
+
+def test_guessing_is_stopped_for_a_while_even_if_the_next_guess_is_right(office, sign_in):
+    assert [sign_in("wrong").status_code for _ in range(6)] == [200] * 5 + [429]
+    refused = sign_in()
+    assert (refused.status_code, "Too many failed sign-ins" in refused.text) == (429, True)
+    assert sign_in(address="127.0.0.2").status_code == 302
+    office.mcp.move_clock(minutes=6)
+    assert sign_in().status_code == 302
+
+
+def test_guesses_sent_at_once_or_from_many_addresses_are_counted_too(sign_in):
+    with ThreadPoolExecutor(8) as pool:
+        statuses = list(pool.map(lambda _: sign_in("wrong", "nobody").status_code, range(12)))
+    assert set(statuses) == {200, 429}
+    assert statuses.count(200) <= 5
+    spread = [sign_in("wrong", address=f"127.0.1.{n}").status_code for n in range(26)]
+    assert spread == [200] * 25 + [429]
