@@ -29,5 +29,5 @@ $(BIN)/pip:
 .venv/has-test: EXTRAS := [test]
 .venv/has-lint: EXTRAS := [test,lint]
 .venv/has-product .venv/has-test .venv/has-lint: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.$(EXTRAS)'
+	$(BIN)/pip install -qq --disable-pip-version-check -c constraints.txt -e '.$(EXTRAS)'
 	@touch $@

@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
 from django.db import OperationalError
 
-from mcpplatform import environment
+from mcpplatform import _authoring, environment
 
 USAGE = """\
 usage: mcpplatform COMMAND [options]
@@ -34,6 +34,10 @@ def main() -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(USAGE, end="")
         return None
+    try:
+        _authoring()
+    except ImportError as error:
+        sys.exit(f"Error: {error}")
     if arguments[0] == "new":  # Needs no settings, and so makes no data folder.
         from mcpplatform import starter
 
@@ -60,6 +64,9 @@ def _apply_early_options(arguments: list[str]) -> list[str]:
     parser.add_argument("--tools", action="append", default=[])
     parser.add_argument("--anonymous")
     early, rest = parser.parse_known_args(arguments)
+    for argument in rest:
+        if argument.encode(errors="replace").decode() != argument:
+            sys.exit(f"Error: the argument {argument!r} is not valid UTF-8.")
     if early.tools:
         os.environ["MCP_TOOLS"] = ",".join([environment.text("MCP_TOOLS"), *early.tools])
     if early.anonymous:

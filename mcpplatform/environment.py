@@ -1,5 +1,6 @@
 """Reading settings as people type them, with errors that name the variable."""
 
+import logging
 import os
 import secrets
 import tempfile
@@ -33,6 +34,13 @@ def number(name: str, default: float) -> float:
 
 def count(name: str, default: int) -> int:
     return max(1, int(number(name, default)))
+
+
+def log_level(name: str, default: str) -> str:
+    level = text(name, default).upper()
+    if level not in logging.getLevelNamesMapping():
+        raise ImproperlyConfigured(f"{name} must be DEBUG, INFO, WARNING or ERROR, not {level!r}.")
+    return level
 
 
 def url(name: str, *schemes: str) -> str:

@@ -41,6 +41,12 @@ def new_database_url(request):
     return request.getfixturevalue("postgres").create_database if ON_POSTGRES else lambda: None
 
 
+@pytest.fixture(scope="session")
+def mcp_database_url(new_database_url):
+    """Puts the `mcp` fixture of `mcpplatform.testing` on the database under test."""
+    return new_database_url()
+
+
 @pytest.fixture(scope="module")
 def deploy(new_database_url):
     """Makes migrated deployments on the database under test, which end with the module."""

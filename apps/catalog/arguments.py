@@ -20,6 +20,8 @@ from apps.runtime import canonical
 
 MAX_REPAIRS = 4
 MAX_PROBLEMS_SHOWN = 10
+# A body can hold two million mistakes, and describing each would stall the event loop.
+MAX_PROBLEMS_READ = 50_000
 MAX_MESSAGE = 300
 
 
@@ -93,6 +95,8 @@ class Parser:
         try:
             values = self._validate(text, extra=self._extra)
         except ValidationError as error:
+            if (count := error.error_count()) > MAX_PROBLEMS_READ:
+                return {}, [Problem((), f"{count:,} values do not fit the tool's schema")]
             found = error.errors(include_url=False, include_input=False, include_context=False)
             unknown = "extra_forbidden", "unexpected_keyword_argument"
             return {}, [
@@ -101,7 +105,7 @@ class Parser:
             ]
         problems = []
         if self._has_numbers and (b"true" in text or b"false" in text):
-            problems += leniency.booleans_for_numbers(given, self._generated)
+            problems += leniency.booleans_for_numbers(given, [self._generated])
         if self._has_fractions:
             problems += _non_finite(self.by_wire_name(values))
         return values, problems

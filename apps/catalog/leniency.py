@@ -55,20 +55,39 @@ def open_string(value: Json, *, exact: bool) -> Json:
 
 
 def booleans_for_numbers(
-    value: Json, schema: Json, path: tuple[str | int, ...] = ()
+    value: Json, schemas: list[Json], path: tuple[str | int, ...] = ()
 ) -> Iterator[Problem]:
-    """pydantic would read `true` as 1, which nobody means by it."""
-    if not isinstance(schema, dict):
+    """pydantic would read `true` as 1, which nobody means by it. `value` fits one of `schemas`."""
+    options = [option for schema in schemas for option in _branches(schema)]
+    kinds = {option.get("type") for option in options}
+    if not kinds or None in kinds:  # Anything goes.
         return
-    if isinstance(value, bool) and schema.get("type") in ("integer", "number"):
-        yield Problem(path, "Input should be a number, not a boolean")
+    if isinstance(value, bool):
+        if "boolean" not in kinds and not kinds.isdisjoint(("integer", "number")):
+            yield Problem(path, "Input should be a number, not a boolean")
     elif isinstance(value, dict):
+        objects = [option for option in options if option["type"] == "object"]
         for key, item in value.items():
-            part = schema.get("properties", {}).get(key, schema.get("additionalProperties"))
-            yield from booleans_for_numbers(item, part, (*path, key))
+            if isinstance(item, bool | dict | list):
+                parts = [_field(option, key) for option in objects]
+                yield from booleans_for_numbers(item, parts, (*path, key))
     elif isinstance(value, list):
+        parts = [option["items"] for option in options if option["type"] == "array"]
         for index, item in enumerate(value):
-            yield from booleans_for_numbers(item, schema.get("items"), (*path, index))
+            if isinstance(item, bool | dict | list):
+                yield from booleans_for_numbers(item, parts, (*path, index))
+
+
+def _branches(schema: Json) -> list[JsonObject]:
+    if not isinstance(schema, dict):
+        return [{}] if schema else []
+    union = schema.get("anyOf") or schema.get("oneOf")
+    return [branch for part in union for branch in _branches(part)] if union else [schema]
+
+
+def _field(schema: JsonObject, key: str) -> Json:
+    others = schema.get("additionalProperties", "properties" not in schema)
+    return schema.get("properties", {}).get(key, others)
 
 
 def _locate(given: JsonObject, path: Sequence[str | int]) -> tuple[Json, Json]:

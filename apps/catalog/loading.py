@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
@@ -70,8 +71,7 @@ def _import_file(path: Path) -> ModuleType:
     # Last on the path, so that its neighbours can be imported but shadow nothing.
     if str(home.parent) not in sys.path:
         sys.path.append(str(home.parent))
-    name = home.stem
-    if name.isidentifier() and _origin_of(name) == path:
+    if name := _importable_name(home, path):
         return importlib.import_module(name)
     name = f"mcp_tools_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
@@ -85,6 +85,18 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _importable_name(home: Path, path: Path) -> str | None:
+    """Its own dotted name, which relative imports need, unless another module has that name."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), home.parents))
+    parts = [*(folder.name for folder in reversed(packages)), home.stem]
+    if path.suffix != ".py" or not all(part.isidentifier() for part in parts):
+        return None
+    if packages and str(packages[-1].parent) not in sys.path:
+        sys.path.append(str(packages[-1].parent))
+    top = packages[-1] / "__init__.py" if packages else path
+    return ".".join(parts) if _origin_of(parts[0]) == top else None
 
 
 def _origin_of(name: str) -> Path | None:
@@ -108,4 +120,6 @@ def _reason(error: BaseException) -> str:
         return str(error)
     if isinstance(error, ModuleNotFoundError):
         return import_problem(error)
+    if isinstance(error, ImportError) and error.name == "apps":
+        return import_problem(ModuleNotFoundError(name="apps.*"))
     return f"{type(error).__name__}: {error.msg if isinstance(error, SyntaxError) else error}"

@@ -1,5 +1,6 @@
 """From what a function returns to the result that the protocol wants."""
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, get_args, get_origin
 
@@ -33,10 +34,12 @@ class ToolRenderer:
         self.schema: JsonObject | None = None
         self.adapter: TypeAdapter[Any] | None = None
         self._key: str | None = None
+        self._has_floats = False
         if returns in (Any, object, type(None)) or any(map(_is_content, _mentioned(returns))):
             return
         self.adapter = TypeAdapter(returns)
         self.schema = schemas.generate(self.adapter, "serialization")
+        self._has_floats = any(part.get("type") == "number" for part in schemas.walk(self.schema))
         if self.schema.get("type") != "object":
             self._key = HANDLE_KEY if get_origin(returns) is Handle else VALUE_KEY
             properties = {self._key: self.schema}
@@ -48,6 +51,8 @@ class ToolRenderer:
             return _untyped(value)
         checked = adapter.validator.validate_python(value, by_alias=True, by_name=True)
         plain = adapter.serializer.to_python(checked, mode="json", by_alias=True, warnings="error")
+        if self._has_floats:
+            json.dumps(plain, allow_nan=False)  # Raises. Sent as null, NaN would break the schema.
         return _structured(plain, self._key)
 
 

@@ -39,6 +39,12 @@ def check_options(options: Options, signature: Signature) -> None:
         (len(str(options.version)) > MAX_VERSION, f"version is over {MAX_VERSION} characters."),
         (options.approval is not None and not isinstance(options.approval, Approval),
          "approval must be an Approval(...)."),
+        (isinstance(options.approval, Approval)
+         and not isinstance(options.approval.expires, timedelta), "expires must be a timedelta."),
+        (not isinstance(options.cache, timedelta), "cache must be a timedelta."),
+        (options.confirm == "", "confirm is empty. Give a question, or True."),
+        (not all(isinstance(text or "", str) for text in (options.title, options.description)),
+         "title and description must be strings."),
         (options.name is not None and not _NAME.fullmatch(options.name),
          "A name may hold only ASCII letters, digits, '_', '-' and '.', up to 128 of them."),
     ):  # fmt: skip

@@ -10,7 +10,14 @@ from pydantic.json_schema import GenerateJsonSchema
 from apps.authoring.errors import DefinitionError
 from apps.protocol.wire import Json, JsonObject
 
-_ONE_SCHEMA = ("items", "additionalProperties", "propertyNames", "not", "if", "then", "else")
+_ONE_SCHEMA: tuple[str, ...] = (
+    "items",
+    "contains",
+    "additionalProperties",
+    "propertyNames",
+    "contentSchema",
+)
+_ONE_SCHEMA += ("not", "if", "then", "else")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -126,7 +133,9 @@ def core_nodes(node: Any) -> Iterator[dict[str, Any]]:
     """Every dict in a pydantic core schema."""
     if isinstance(node, dict):
         yield node
-        node = [value for key, value in node.items() if key != "default"]
+        # A default value is the author's data, but a field may be named "default" too.
+        holds_default = node.get("type") == "default"
+        node = [value for key, value in node.items() if not (holds_default and key == "default")]
     if isinstance(node, list | tuple):
         for child in node:
             yield from core_nodes(child)

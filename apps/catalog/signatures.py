@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from apps.authoring import AsyncWorkflow, Context, Workflow
 from apps.authoring.errors import DefinitionError
+from apps.catalog import typed_dicts
 
 _CONTEXTS = (Context, Workflow, AsyncWorkflow)
 
@@ -36,6 +37,8 @@ def read(function: Callable[..., Any]) -> Signature:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise DefinitionError("It cannot be a generator. Report progress with ctx.progress().")
     hints = get_type_hints(function, include_extras=True)
+    for hint in hints.values():
+        typed_dicts.admit(hint)
     description, notes = _docstring(function)
     context_name = context_type = None
     fields, wire_names, takes_any = {}, {}, False
@@ -76,6 +79,7 @@ def _field(parameter: inspect.Parameter, hint: Any, note: str | None) -> tuple[A
     elif parameter.default is not parameter.empty:
         hint = Annotated[hint, Field(default=parameter.default)]
     info = FieldInfo.from_annotation(hint)
+    note = next((each for each in info.metadata if isinstance(each, str)), note)
     if note and not info.description:
         hint = Annotated[hint, Field(description=note)]
     alias = info.validation_alias if isinstance(info.validation_alias, str) else parameter.name

@@ -9,6 +9,8 @@ from django.http.request import split_domain_port, validate_host
 from apps.endpoint.exchange import Exchange
 from apps.protocol.errors import quote, refused
 
+_ADDED_BY_PROXIES = frozenset([b"forwarded", b"x-forwarded-for", b"x-real-ip", b"via"])
+
 
 def check(exchange: Exchange) -> None:
     host = exchange.headers.get(b"host", b"")
@@ -25,7 +27,7 @@ def check(exchange: Exchange) -> None:
 def is_local(exchange: Exchange) -> bool:
     """Whether the request was made on this machine, and not just passed on by a proxy here."""
     headers, peer = exchange.headers, exchange.scope.get("client")
-    if peer is None or b"forwarded" in headers or b"x-forwarded-for" in headers:
+    if peer is None or not _ADDED_BY_PROXIES.isdisjoint(headers):
         return False
     return is_loopback(peer[0]) and is_loopback(split_domain_port(headers[b"host"].decode())[0])
 

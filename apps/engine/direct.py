@@ -29,16 +29,16 @@ async def call(call: Call) -> JsonObject:
     except ProtocolError:
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        # Unless this request is being cancelled, a CancelledError is the tool's own failure.
-        if connections.is_outage(error) or _is_cancelled():
+        if connections.is_outage(error) or _cancels_request(error):
             raise
         hidden = canonical.secrets_in(call.values)
         return outcomes.deliver(outcomes.of_error(error, operation, call.name, hidden=hidden))
 
 
-def _is_cancelled() -> bool:
+def _cancels_request(error: BaseException) -> bool:
+    """Any other CancelledError is the tool's own failure."""
     task = asyncio.current_task()
-    return bool(task and task.cancelling())
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
 
 
 def _call_sync(call: Call, context: ReadOnlyContext | None) -> JsonObject:

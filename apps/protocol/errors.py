@@ -1,6 +1,9 @@
 """JSON-RPC errors, each with the HTTP status that carries it."""
 
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from apps.protocol.versions import SUPPORTED
 
@@ -41,8 +44,12 @@ class ProtocolError(Exception):
         self.status = status or _STATUS.get(code, 200)
 
     def to_wire(self) -> dict[str, Any]:
-        error = {"code": self.code, "message": str(self)}
-        return error if self.data is None else {**error, "data": self.data}
+        error = {"code": self.code, "message": str(self).encode(errors="backslashreplace").decode()}
+        if self.data is not None:
+            # An author's error must arrive even if JSON cannot carry its data.
+            with suppress(TypeError, ValueError, RecursionError):
+                error["data"] = msgspec.json.decode(msgspec.json.encode(self.data))
+        return error
 
     @classmethod
     def from_wire(cls, error: dict[str, Any]) -> "ProtocolError":

@@ -1,3 +1,5 @@
+import fcntl
+from pathlib import Path
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, call_command
@@ -13,10 +15,10 @@ class PlatformCommand(BaseCommand):
     requires_system_checks: Any = []
 
     def handle(self, *args: Any, **options: Any) -> None:
-        if not health.is_migrated():
-            if connection.vendor != "sqlite":
-                raise CommandError("The database needs migrating. Run: mcpplatform migrate")
-            call_command("migrate", verbosity=0, skip_checks=True)
+        if connection.vendor == "sqlite":
+            _migrate_sqlite()
+        elif not health.is_migrated():
+            raise CommandError("The database needs migrating. Run: mcpplatform migrate")
         try:
             self.run(**options)
         except (InvalidChange, NotAllowed) as error:
@@ -24,6 +26,18 @@ class PlatformCommand(BaseCommand):
 
     def run(self, **options: Any) -> None:
         raise NotImplementedError
+
+
+def _migrate_sqlite() -> None:
+    # Two commands may find the same new database at once, as `serve` and `user add` do.
+    try:
+        lock = Path(f"{connection.settings_dict['NAME']}.lock").open("a")  # noqa: SIM115
+    except OSError as error:
+        raise CommandError(f"The database's folder cannot be written: {error}") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not health.is_migrated():
+            call_command("migrate", verbosity=0, skip_checks=True)
 
 
 def add_tools_option(parser: Any) -> None:

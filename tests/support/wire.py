@@ -78,6 +78,10 @@ def messages(response: httpx.Response) -> list[Json]:
     return [json.loads(payload) for payload in payloads if payload.strip()]
 
 
+def text_of(result: Json) -> str:
+    return "".join(block.get("text", "") for block in result["content"])
+
+
 class Wire:
     """`url` is a server's root or its `/mcp`. Threads may share one instance."""
 
@@ -133,6 +137,20 @@ class Wire:
     def call(self, name: str, arguments: Mapping[str, Any] | None = None, **params: Any) -> Json:
         """The whole JSON-RPC reply to `tools/call`. `params`: `requestState`, `_meta`, ..."""
         return self.request("tools/call", {"name": name, "arguments": arguments or {}, **params})
+
+    def result(self, name: str, /, **arguments: Any) -> Json:
+        """The result of `tools/call`. A JSON-RPC error raises."""
+        reply = self.call(name, arguments)
+        if "result" not in reply:
+            raise ValueError(f"Expected a result: {reply}")
+        return dict(reply["result"])
+
+    def listed(self, method: str = "tools/list", field: str = "tools") -> list[Json]:
+        """The entries of every page of a listing."""
+        pages = [self.request(method)["result"]]
+        while cursor := pages[-1].get("nextCursor"):
+            pages.append(self.request(method, {"cursor": cursor})["result"])
+        return [entry for page in pages for entry in page[field]]
 
     def close(self) -> None:
         self.http.close()

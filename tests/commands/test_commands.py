@@ -1,0 +1,97 @@
+"""The commands, and the settings that they read."""
+
+import re
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.deployment import Deployment
+from tests.support.services import free_port
+from tests.support.wire import Wire
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    with Deployment() as deployment:
+        deployment.add_user("ann", "payments", "finance:Approver", password="correct horse")
+        yield deployment
+
+
+def the_one_line(done):
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    return line
+
+
+def test_a_first_start_needs_no_settings_and_keeps_its_files_private():
+    with Deployment() as deployment:
+        del deployment.env["MCP_SECRET_KEY"], deployment.env["MCP_DATA_DIR"]
+        with ThreadPoolExecutor() as pool:  # Each finds no database, and migrates it.
+            list(pool.map(deployment.add_user, ["ann", "bob", "cyd"]))
+        server = deployment.serve(env={"MCP_MAX_BODY_BYTES": "1000"})
+        with Wire(server.url, deployment.key("bob")) as wire:
+            assert [tool["name"] for tool in wire.listed()] == ["platform_result"]
+            assert wire.post("tools/list", {"cursor": "x" * 1000}).status_code == 413
+        data = deployment.directory / ".mcpplatform"
+        for path in (data, data / "secret_key", data / "db.sqlite3"):
+            assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
+
+
+def test_a_failed_change_leaves_nothing_behind(deployment):
+    done = deployment.run("user", "add", "bob", "--team", "a", "--team", "b:boss", check=False)
+    assert "Roles: member, approver, admin" in the_one_line(done)
+    assert deployment.run("user", "list").stdout == "ann\tpayments:member finance:approver\n"
+
+
+def test_a_key_is_printed_alone_listed_by_prefix_and_revoked_by_it(deployment):
+    options = ["--scope", "api", "--expires", "2099-01-31", "--label", "laptop"]
+    key = deployment.run("key", "create", "ann", *options).stdout
+    assert re.fullmatch(r"mcp_\w+\n", key)
+    listed = deployment.run("key", "list", "ann").stdout
+    assert listed == f"{key[:16]}\tann\tapi\tuntil 2099-01-31 00:00 UTC\tlaptop\n"
+    deployment.run("key", "revoke", key[:16])
+    assert "\trevoked\t" in deployment.run("key", "list").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("key create nobody", "no user 'nobody'"),
+        ("key create ann --expires 2001-01-01", "already past"),
+        ("key revoke mcp_", "no such key"),
+        ("user add a/b", "'a/b' is not a valid name"),
+        ("user add \udcff", "UTF-8"),
+        ("user add bob --password-stdin", "no password"),
+        ("grant add vault --team nobody", "no team 'nobody'"),
+        ("grant revoke vault --user ann", "not granted"),
+    ],
+)
+def test_a_mistaken_command_is_told_so_in_one_line(deployment, command, hint):
+    assert hint in the_one_line(deployment.run(*command.split(), check=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MCP_MAX_BODY_BYTES", "4MB"),
+        ("MCP_SECRET_KEY", "short"),
+        ("MCP_PUBLIC_URL", "tools.example.com"),
+        ("MCP_APPS", "no_such_app"),
+        ("MCP_LOG_LEVEL", "loud"),
+        ("DATABASE_URL", "mysql://localhost/db"),
+        ("REDIS_URL", "redis://localhost"),
+    ],
+)
+def test_a_mistaken_setting_is_named_in_one_line(name, value):
+    with Deployment(env={name: value}) as deployment:
+        assert name in the_one_line(deployment.run("check", check=False))
+
+
+def test_a_database_that_is_down_is_one_line_without_its_password():
+    with Deployment(database_url=f"postgres://u:hunter2@127.0.0.1:{free_port()}/db") as deployment:
+        line = the_one_line(deployment.run("user", "list", check=False))
+    assert "the database cannot be used" in line
+    assert "hunter2" not in line
