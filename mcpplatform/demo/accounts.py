@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from django.conf import settings
+from django.contrib.auth.hashers import PBKDF2PasswordHasher
 from django.contrib.auth.models import User
 from django.db import connection, transaction
 
@@ -37,13 +38,11 @@ def claim_folder() -> None:
 
 def prepare(url: str) -> Accounts:
     """The key is kept from run to run, so that a pasted configuration goes on working."""
-    key, password = (
-        json.loads(_file().read_text() or "{}").get("key", ""),
-        secrets.token_urlsafe(12),
-    )
+    key = json.loads(_file().read_text() or "{}").get("key", "")
     with transaction.atomic():
         requester = people.add_user(REQUESTER)
-        approver = people.add_user(APPROVER, password=password)
+        approver = people.add_user(APPROVER)
+        password = _new_password(approver)
         if not (key and callers.for_token(key.encode())):
             key = keys.create(requester, label="demo")
             for team in TOOL_TEAMS:
@@ -52,6 +51,14 @@ def prepare(url: str) -> Accounts:
                 people.join(approver, team, Role.APPROVER)
     _file().write_text(json.dumps({"url": url, "key": key}))
     return Accounts(key, password)
+
+
+def _new_password(user: User) -> str:
+    # 96 random bits need no slow hash, which would delay every start. Signing in rehashes it.
+    password, hasher = secrets.token_urlsafe(12), PBKDF2PasswordHasher()
+    user.password = hasher.encode(password, hasher.salt(), iterations=1)
+    user.save(update_fields=["password"])
+    return password
 
 
 def _file() -> Path:
