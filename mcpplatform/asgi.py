@@ -41,7 +41,8 @@ async def _site(scope: Scope, receive: Receive, send: Send) -> None:
     try:
         body = await exchange.read_body(settings.MCP_MAX_BODY_BYTES)
     except ProtocolError as error:
-        return await exchange.respond(error.status, wire.encode({"detail": str(error)}))
+        await exchange.respond(error.status, wire.encode({"detail": str(error)}))
+        return
     unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> dict[str, Any]:

@@ -17,7 +17,8 @@ RUNS_IN_A_MESSAGE = 16
 
 logger = logging.getLogger("mcpplatform.runs")
 
-app = Celery("mcpplatform", broker=settings.REDIS_URL)
+# Celery's Django fix-up would open a new database connection for every message.
+app = Celery("mcpplatform", broker=settings.REDIS_URL, fixups=[])
 app.conf.update(
     task_ignore_result=True,
     task_protocol=2,
@@ -36,7 +37,7 @@ app.conf.update(
     worker_enable_remote_control=False,
     worker_hijack_root_logger=False,
     worker_redirect_stdouts=False,
-    worker_cancel_long_running_tasks_on_connection_loss=False,
+    worker_cancel_long_running_tasks_on_connection_loss=True,  # Only silences a warning.
 )
 
 runners: list[Runner] = []

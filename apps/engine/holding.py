@@ -52,8 +52,8 @@ class Hold:
         job.add_done_callback(lambda _: self._changed.set())
         try:
             await self._pause(HEAD_START)
-            if job.done() and presenting.is_ready(visit, job.result()):
-                return job.result()
+            if job.done() and (left := self._left_by(job)) and presenting.is_ready(visit, left):
+                return left
             return await self._watch(job)
         except BaseException:
             if not job.done():
@@ -69,7 +69,7 @@ class Hold:
         while True:
             working = not job.done()
             if not working:
-                job.result()
+                self._left_by(job)
             if visit.run_id and not self._topic:
                 self._topic = transitions.topic(visit.run_id)
                 bus.subscribe(self._topic, self._on_event)
@@ -84,6 +84,15 @@ class Hold:
                     return await lanes.query(_detach, run.id)
             left = self._deadline() - time.monotonic()
             await self._pause(min(POLL_INTERVAL, left) if left > 0 else POLL_INTERVAL)
+
+    def _left_by(self, job: "asyncio.Future[Run]") -> Run | None:
+        """None if an outage cut the job short. Its run will be recovered, and so is awaited."""
+        try:
+            return job.result()
+        except connections.DATABASE_AWAY:
+            if self._visit.run_id:
+                return None
+            raise
 
     async def _look_through_outage(self) -> Run | None:
         """A 503 invites a retry, so a call that may be taking effect is held for as long as any."""
