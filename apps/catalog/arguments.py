@@ -86,7 +86,7 @@ class Parser:
             for name, value in self.by_wire_name(values).items()
             if name in given and (value is not None or "default" in properties.get(name, ()))
         }
-        return canonical.digest(supplied)
+        return canonical.digest(supplied, given)
 
     def _attempt(self, given: JsonObject) -> tuple[dict[str, Any], list[Problem]]:
         if self._raw_validator and (problems := self._against_raw_schema(given)):

@@ -31,7 +31,7 @@ async def call(call: Call) -> JsonObject:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if connections.is_outage(error) or _cancels_request(error):
             raise
-        hidden = canonical.secrets_in(call.values)
+        hidden = [*canonical.secrets_in(call.values), *(context.store.secrets if context else ())]
         return outcomes.deliver(outcomes.of_error(error, operation, call.name, hidden=hidden))
 
 

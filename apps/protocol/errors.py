@@ -40,16 +40,15 @@ class ProtocolError(Exception):
     ) -> None:
         super().__init__(message)
         self.code = code
-        self.data = data
+        self.data: Any = None
+        # As plain JSON, which a run can store. The error must arrive even if its data cannot.
+        with suppress(TypeError, ValueError, RecursionError):
+            self.data = msgspec.json.decode(msgspec.json.encode(data))
         self.status = status or _STATUS.get(code, 200)
 
     def to_wire(self) -> dict[str, Any]:
         error = {"code": self.code, "message": str(self).encode(errors="backslashreplace").decode()}
-        if self.data is not None:
-            # An author's error must arrive even if JSON cannot carry its data.
-            with suppress(TypeError, ValueError, RecursionError):
-                error["data"] = msgspec.json.decode(msgspec.json.encode(self.data))
-        return error
+        return error if self.data is None else {**error, "data": self.data}
 
     @classmethod
     def from_wire(cls, error: dict[str, Any]) -> "ProtocolError":
