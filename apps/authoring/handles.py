@@ -52,12 +52,16 @@ def workspace_type(model: type[BaseModel]) -> WorkspaceType:
 class Workspaces(Protocol):
     """Workspaces as the call in progress may use them."""
 
+    @property
+    def turn(self) -> asyncio.Lock: ...
+
     def read(self, handle: "Handle[T]") -> T: ...
     def edit(self, handle: "Handle[T]") -> AbstractContextManager[T]: ...
     def close(self, handle: "Handle[T]") -> None: ...
 
 
 current_workspaces: ContextVar[Workspaces] = ContextVar("current_workspaces")
+_inner_turn: ContextVar[asyncio.Lock | None] = ContextVar("inner_turn", default=None)
 
 
 class Handle(Generic[T]):
@@ -66,7 +70,6 @@ class Handle(Generic[T]):
     def __init__(self, handle: str, model: type[T]) -> None:
         self.handle = handle
         self.model = model
-        self._turn = asyncio.Lock()
 
     def read(self) -> T:
         """A copy of the state. Changes to it are not saved."""
@@ -84,7 +87,7 @@ class Handle(Generic[T]):
 
     @asynccontextmanager
     async def aedit(self) -> AsyncIterator[T]:
-        async with self._turn:
+        async with _turn():
             editing = self.edit()
             state = await sync_to_async(editing.__enter__)()
             try:
@@ -135,3 +138,14 @@ def _workspaces() -> Workspaces:
         return current_workspaces.get()
     except LookupError:
         raise RuntimeError("A Handle works only inside the call that received it.") from None
+
+
+@asynccontextmanager
+async def _turn() -> AsyncIterator[None]:
+    """A call's edits share one connection, so they may nest but never overlap."""
+    async with _inner_turn.get() or _workspaces().turn:
+        token = _inner_turn.set(asyncio.Lock())
+        try:
+            yield
+        finally:
+            _inner_turn.reset(token)

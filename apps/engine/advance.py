@@ -78,7 +78,10 @@ def _conclude(execution: Execution, values: dict[str, Any] | None) -> tuple[Stat
     """How the run ends, or None if it has been put to wait."""
     run, operation = execution.run, execution.operation
     try:
-        execution.values = stored_arguments.restore(run, operation) if values is None else values
+        if values is None:
+            with execution.busy("arguments"):
+                values = stored_arguments.restore(run, operation)
+        execution.values = values
         result = program.run(execution)
         if execution.stop:
             raise execution.stop

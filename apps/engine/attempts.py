@@ -14,13 +14,14 @@ from django.db import transaction
 from apps.authoring import ProtocolError, StepTimeout, ToolError
 from apps.engine import failures
 from apps.engine.execution import Execution
-from apps.engine.stops import Abandoned, Released, Stop
+from apps.engine.stops import Abandoned, Misuse, Released, Stop
 from apps.engine.values import Codec
 from apps.runs import doubt, faults, leases, transitions
 from apps.runs.leases import LeaseLost
 from apps.runs.models import Entry
 from apps.runs.states import Awaiting, Kind, State, Status
 from apps.runtime import clock, connections
+from apps.runtime.scrubbing import scrub
 from apps.runtime.storage import Stored
 
 FIRST_BACK_OFF = timedelta(milliseconds=500)
@@ -37,6 +38,7 @@ class Step:
     codec: Codec
     inputs: str = ""
     is_body: bool = False  # Of a plain tool: the run ends with it.
+    only_looks: bool = False  # At a workspace, which does not use up the run's key.
 
 
 class Attempt:
@@ -54,7 +56,7 @@ class Attempt:
         """Leaves the entry done or failed, or raises a `Stop`."""
         self._entry.state, self._entry.finished_at = State.STARTED, None
         self._entry.request = self._step.codec.schema
-        self._lease.write([self._entry], started=True)
+        self._lease.write([self._entry], **({} if self._step.only_looks else {"started": True}))
         connections.drop_if_dead()
         connections.drop_if_surplus()
         timer = self._start_timer()
@@ -73,6 +75,11 @@ class Attempt:
         except _FROM_AUTHORS_CODE as error:
             self._on_error(error, in_time=self._verdict.acquire(blocking=False))
             return
+        except Misuse:
+            # Stopped part-way, so a repeat of the call must join this run and not start afresh.
+            self._execution.run.took_effect |= self._may_have_acted
+            self._execution.unsaved = [self._entry]
+            raise
         in_time = self._verdict.acquire(blocking=False)
         if in_time:
             self._discard_if_interrupted()
@@ -126,6 +133,7 @@ class Attempt:
         fault = "" if isinstance(error, ProtocolError | StepTimeout) else self._report(error)
         if kind == Kind.STEP and (execution.run.guarded or not self._step.is_body):
             cause = "it timed out" if isinstance(error, StepTimeout) else str(error)
+            cause = scrub(cause, execution.hidden)
             self._doubt(f"internal error {fault}" if fault else cause, fault)
         self._fail(entry, error, fault)
         repeatable = kind == Kind.IDEMPOTENT_STEP and not isinstance(error, ProtocolError)

@@ -1,5 +1,6 @@
 """The `Context` of a call that has no run, and what every context shares."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Generator
 from contextlib import AbstractContextManager
@@ -37,6 +38,10 @@ class ReadOnlyContext(Context):
     @cached_property
     def store(self) -> Store:
         return Store(self.caller, self.operation.toolset)
+
+    @cached_property
+    def turn(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     @cached_property
     def _key(self) -> str:

@@ -8,6 +8,8 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
+from django.db import connection
+
 from apps.access import callers
 from apps.authoring import Caller, Client, Handle, ToolError
 from apps.catalog.operations import Operation
@@ -18,11 +20,13 @@ from apps.runs import transitions
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Entry, Run
 from apps.runs.states import Awaiting, Status
-from apps.runtime import canonical, clock, connections, loop
+from apps.runtime import canonical, clock, connections, loop, sealing
 from apps.workspaces.store import Store
 
 # How long a run that lost its caller between two steps waits for a retry.
 CALLER_PATIENCE = timedelta(hours=24)
+# A missing secret key is the operator's slip, so the run looks again rather than fail.
+KEY_PATIENCE = timedelta(minutes=1)
 
 # Set when the process is shutting down: steps in flight finish, and no other starts here.
 draining = threading.Event()
@@ -42,6 +46,8 @@ class Execution:
         self.store = Store(caller, operation.toolset, self.run.id)
         self.values: dict[str, Any] = {}
         self.handles: list[Handle[Any]] = []
+        # Checked ahead of the step that follows a gate. Later steps check when they use them.
+        self.just_agreed: set[str] = set()
         self.unsaved: list[Entry] = []  # A plain tool's body, to commit with the run's end.
         self.stop: BaseException | None = None
         self.busy_with: str | None = None  # The step or wait in progress.
@@ -53,7 +59,8 @@ class Execution:
     @cached_property
     def hidden(self) -> list[object]:
         """The secrets that this run has handled, to be kept out of every message."""
-        return canonical.secrets_in(self.values)
+        self.store.secrets += canonical.secrets_in(self.values)
+        return self.store.secrets
 
     @property
     def deserted(self) -> bool:
@@ -75,7 +82,10 @@ class Execution:
         self.require_idle(name)
         self.busy_with = name
         try:
-            yield
+            try:
+                yield
+            except sealing.Unsealable as error:
+                self.suspend(Awaiting.RETRY, clock.now() + KEY_PATIENCE, note=str(error))
         except (Stop, LeaseLost) as stop:
             self.stop = stop
             raise
@@ -95,6 +105,13 @@ class Execution:
                     "a time, in the workflow's own body: never inside a step or edit()."
                 )
             )
+        if connection.in_atomic_block:
+            raise self.refuse(
+                Misuse(
+                    f"{name!r} was reached inside a transaction, whose rollback would erase it "
+                    "from the journal. Use flow.atomic_step(...) for that."
+                )
+            )
 
     def before_new_work(self) -> None:
         """Everything that keeps a run from taking another step or starting another wait."""
@@ -103,9 +120,9 @@ class Execution:
             self.lease.release(Status.QUEUED)
             raise Released
         authorize(self.run)
-        for handle in self.handles if self.store.agreed else ():
+        for handle in self.handles if self.just_agreed else ():
             try:
-                if handle.handle in self.store.agreed:
+                if handle.handle in self.just_agreed:
                     self.store.open(handle)
             except ToolError as error:
                 raise Halted(str(error)) from None

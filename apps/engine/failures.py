@@ -1,33 +1,41 @@
 """A step's exception, stored so that it can be raised the same way on every replay."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
 
+from apps.engine import values
 from apps.engine.outcomes import FAULT_MARK
+from apps.engine.stops import Misuse
 from apps.protocol import wire
 from apps.protocol.wire import Json, JsonObject
-from apps.runs import faults
+from apps.runtime.scrubbing import scrub, scrub_json
+from apps.runtime.storage import Stored
 
 _PLAIN = (str, int, float, bool, type(None), list, dict)
+# Built-in exceptions keep these outside their __dict__.
+_BUILT_IN = ("errno", "strerror", "filename")
 
 
 def describe(error: BaseException, fault: str, hidden: Sequence[object]) -> JsonObject:
     def plain(value: Any) -> Json:
         if isinstance(value, _PLAIN):
             with suppress(TypeError, ValueError):
-                return _scrubbed(wire.decode(wire.encode(value)), hidden)
-        text = faults.scrub(str(value), hidden)
-        return text.encode(errors="backslashreplace").decode()
+                return scrub_json(wire.decode(wire.encode(value)), hidden)
+        return scrub(str(value), hidden).encode(errors="backslashreplace").decode()
 
-    ancestry = [cls for cls in type(error).__mro__ if issubclass(cls, Exception)]
+    attributes = {}
+    for name, value in _attributes(error).items():
+        with suppress(Exception):  # A connection or a response, say, cannot be stored.
+            shown = values.typed(type(value)).dump(value).shown
+            attributes[name] = [_name_of(type(value)), scrub_json(shown, hidden)]
     return {
-        "types": [f"{cls.__module__}:{cls.__qualname__}" for cls in ancestry],
+        "types": [_name_of(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)],
         "message": plain(error),
         "args": [plain(argument) for argument in error.args],
-        "attributes": {k: plain(v) for k, v in vars(error).items() if isinstance(v, _PLAIN)},
+        "attributes": attributes,
         "fault": fault,
     }
 
@@ -35,28 +43,49 @@ def describe(error: BaseException, fault: str, hidden: Sequence[object]) -> Json
 def rebuild(failure: JsonObject) -> Exception:
     """An instance of the same class, or of its nearest ancestor that can be found.
 
-    Nothing is imported and no `__init__` runs, so a journal cannot make code run.
+    Nothing is imported, and no exception's `__init__` runs.
     """
     error: Exception = Exception(failure["message"])
     for name in failure["types"]:
-        module, _, path = name.partition(":")
         with suppress(Exception):
-            cls: Any = reduce(getattr, path.split("."), sys.modules[module])
-            if issubclass(cls, Exception):
-                candidate = cls.__new__(cls)
-                vars(candidate).update(failure["attributes"])
-                candidate.args = tuple(failure["args"])
-                if str(candidate) != failure["message"]:
-                    candidate.args = (failure["message"],)
-                error = candidate
+            if issubclass(cls := _find(name), Exception):
+                error = _instance(cls, failure)
                 break
-    setattr(error, FAULT_MARK, failure["fault"])
+    vars(error)[FAULT_MARK] = failure["fault"]
     return error
 
 
-def _scrubbed(value: Json, hidden: Sequence[object]) -> Json:
-    if isinstance(value, dict):
-        return {key: _scrubbed(item, hidden) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_scrubbed(item, hidden) for item in value]
-    return faults.scrub(value, hidden) if isinstance(value, str) else value
+def _attributes(error: BaseException) -> dict[str, Any]:
+    built_in = {name: getattr(error, name) for name in _BUILT_IN if isinstance(error, OSError)}
+    return {name: value for name, value in built_in.items() if value is not None} | vars(error)
+
+
+def _instance(cls: type[Exception], failure: JsonObject) -> Exception:
+    error = cls.__new__(cls)
+    # Not setattr, which a frozen dataclass refuses.
+    assign = BaseException.__setattr__
+    for name, (kind, shown) in failure["attributes"].items():
+        with suppress(Exception, Misuse):
+            value = None if shown is None else values.typed(_find(kind)).load(Stored(shown, ""))
+            assign(error, name, value)
+    assign(error, "args", tuple(failure["args"]))
+    if str(error) != failure["message"]:
+        assign(error, "args", (failure["message"],))
+    return error
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _find(name: str) -> Any:
+    module, _, path = name.partition(":")
+    if "<locals>" in path:  # Defined in a function, perhaps many times: the latest is in use.
+        return [cls for cls in _descendants(Exception) if _name_of(cls) == name][-1]
+    return reduce(getattr, path.split("."), sys.modules[module])
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    for child in type.__subclasses__(cls):
+        yield child
+        yield from _descendants(child)

@@ -13,6 +13,7 @@ from apps.protocol import replies, wire
 from apps.protocol.wire import Json, JsonObject
 from apps.runs.responses import CONFIRM_FIELD, Unusable
 from apps.runs.states import Kind
+from apps.runtime import canonical
 
 _YES_OR_NO = {
     "type": "object",
@@ -31,7 +32,8 @@ def to_request(question: Question) -> tuple[Kind, JsonObject]:
         case Confirm(message):
             return Kind.CONFIRM, _elicitation(message, _YES_OR_NO)
         case Ask(message, dict(schema)):
-            return Kind.ASK, _elicitation(message, _checked(schema))
+            form = _checked(schema)
+            return Kind.ASK, {**_elicitation(message, form), "secret": _secret(form["properties"])}
         case Ask(message, type() as model) if issubclass(model, BaseModel):
             schema, secret = _form_of(model)
             return Kind.ASK, {**_elicitation(message, schema), "secret": secret}
@@ -62,6 +64,17 @@ def to_value(question: Question, answer: Json) -> Any:
     return answer
 
 
+def generated_defaults(value: Any) -> JsonObject:
+    """What a model's default factories made for the fields that were not answered."""
+    fields = type(value).model_fields if isinstance(value, BaseModel) else {}
+    return {
+        canonical.input_name(name, field): made
+        for name, field in fields.items()
+        if field.default_factory and name not in value.model_fields_set
+        if (made := canonical.revealed(getattr(value, name))) not in ([], None)
+    }
+
+
 def _elicitation(message: str, schema: JsonObject) -> JsonObject:
     params = {"mode": "form", "message": str(message), "requestedSchema": schema}
     return {"method": "elicitation/create", "params": params}
@@ -87,7 +100,13 @@ def _form_of(model: type[BaseModel]) -> tuple[JsonObject, list[str]]:
         "properties": {name: _field(model, name, part) for name, part in fields.items()},
         "required": schema.get("required", []),
     }
-    return form, [name for name, part in fields.items() if part.get("writeOnly")]
+    return form, _secret(fields)
+
+
+def _secret(fields: JsonObject) -> list[str]:
+    return [
+        name for name, part in fields.items() if isinstance(part, dict) and part.get("writeOnly")
+    ]
 
 
 def _single(field: JsonObject) -> JsonObject:

@@ -10,6 +10,7 @@ from apps.protocol import errors, replies
 from apps.protocol.versions import CALL_TOOL
 from apps.protocol.wire import JsonObject
 from apps.runs import faults
+from apps.runtime.scrubbing import scrub, scrub_json
 
 # Set on an exception whose traceback has already been reported.
 FAULT_MARK = "_mcp_fault"
@@ -30,11 +31,11 @@ def of_error(
     hidden: Iterable[object] = (),
 ) -> Outcome:
     if isinstance(error, ProtocolError):
-        return Outcome(error=error.to_wire())
+        return Outcome(error=scrubbed_error(error, hidden).to_wire())
     if isinstance(error, ErrorResult):
-        return Outcome(error.result)
+        return Outcome(_scrubbed_result(error.result, hidden))
     if isinstance(error, ToolError | StepTimeout):
-        return of_message(faults.scrub(str(error), hidden), operation.method)
+        return of_message(scrub(str(error), hidden), operation.method)
     reference = getattr(error, FAULT_MARK, "") or faults.report(
         error, name, team=operation.toolset.team, run_id=run_id, hidden=hidden
     )
@@ -55,3 +56,18 @@ def deliver(outcome: Outcome) -> JsonObject:
         raise ProtocolError.from_wire(outcome.error)
     assert outcome.result is not None
     return outcome.result
+
+
+def scrubbed_error(error: ProtocolError, hidden: Iterable[object]) -> ProtocolError:
+    message, data = scrub(str(error), hidden), scrub_json(error.data, hidden)
+    return ProtocolError(message, code=error.code, data=data, status=error.status)
+
+
+def _scrubbed_result(result: JsonObject, hidden: Iterable[object]) -> JsonObject:
+    """Only what the author wrote: a short secret must not garble the protocol's own words."""
+    content = [
+        block | {"text": scrub(block["text"], hidden)} if "text" in block else block
+        for block in result["content"]
+    ]
+    rest = {key: value for key, value in result.items() if key != "content"}
+    return {"content": content, **scrub_json(rest, hidden)}

@@ -14,11 +14,12 @@ from apps.authoring import Approval, Confirm
 from apps.authoring.handles import current_workspaces
 from apps.authoring.options import Options
 from apps.engine import steps, values, waits
+from apps.engine.async_workflow import AsyncRunWorkflow
 from apps.engine.attempts import Step
 from apps.engine.calls import handles_in
 from apps.engine.execution import Execution
 from apps.engine.stops import Misuse
-from apps.engine.workflow import AsyncRunWorkflow, RunContext, RunWorkflow
+from apps.engine.workflow import RunContext, RunWorkflow
 from apps.protocol import wire
 from apps.protocol.wire import JsonObject
 from apps.runs.states import Kind
@@ -106,8 +107,11 @@ def _workflow(execution: Execution) -> JsonObject:
     token = current_workflow.set(execution)
     try:
         with connection.execute_wrapper(refuse_stray_writes):
-            is_async = execution.operation.signature.is_async
-            result = _call(execution, AsyncRunWorkflow(flow) if is_async else flow)
+            if execution.operation.signature.is_async:
+                result = _call(execution, front := AsyncRunWorkflow(flow))
+                front.require_all_awaited()
+            else:
+                result = _call(execution, flow)
     finally:
         current_workflow.reset(token)
     return _RENDERED.dump(result).shown  # type: ignore[no-any-return]

@@ -37,7 +37,7 @@ def _as_value(run: Run, step: Entry, result: Json) -> Stored:
         except ValidationError as error:
             first = error.errors()[0]
             raise _unfit(step, first["loc"], first["msg"]) from None
-    for problem in raw_schemas.compile_schema(step.request or {}).iter_errors(result):
+    for problem in raw_schemas.compile_with_formats(step.request or {}).iter_errors(result):
         raise _unfit(step, problem.absolute_path, problem.message)
     if b'"writeOnly"' in wire.encode(step.request):
         return Stored(canonical.MASK, sealing.seal(result))

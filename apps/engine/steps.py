@@ -23,11 +23,11 @@ def perform(execution: Execution, step: Step) -> Any:
                 _prepare_to_repeat(execution, entry)
             Attempt(execution, step, entry).make()
         if step.kind != Kind.WORKSPACE:
-            execution.store.agreed.clear()
+            execution.just_agreed.clear()
         if entry.state == State.DONE:
             value = step.codec.load(entry.stored)
             if entry.sealed:
-                execution.hidden += canonical.secrets_in(value)
+                execution.hidden += [*entry.stored.secrets(), *canonical.secrets_in(value)]
             return value
     raise failures.rebuild(entry.value)
 

@@ -40,11 +40,15 @@ class Typed:
         self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
         # Kept in the journal, to check what a person gives as the value of a step in doubt.
         self.schema = schemas.generate(self._adapter, "validation") or None
+        kinds = (str(node.get("type")) for node in schemas.core_nodes(self._adapter.core_schema))
+        self._has_validators = any(kind.startswith("function-") for kind in kinds)
 
     def dump(self, value: Any) -> Stored:
         checked = self._adapter.validate_python(value, by_alias=True, by_name=True)
         stored = storage.dump(self._adapter, checked)
-        storage.load(self._adapter, stored)
+        loaded = storage.load(self._adapter, stored)
+        if self._has_validators:
+            storage.require_stable(self._adapter, loaded)
         return stored
 
     def load(self, stored: Stored) -> Any:

@@ -12,11 +12,12 @@ from apps.engine.execution import Execution
 from apps.engine.stops import Halted, Misuse, Released
 from apps.protocol.versions import CALL_TOOL
 from apps.protocol.wire import JsonObject
-from apps.runs import faults
+from apps.runs import responses
 from apps.runs.models import Entry, Run
 from apps.runs.responses import Unusable
 from apps.runs.states import Awaiting, Kind, State, Status
 from apps.runtime import canonical, clock
+from apps.runtime.scrubbing import scrub
 
 MAX_ROUNDS = 10
 # How long a question stays open. An identical call, or `platform_result`, gets it again.
@@ -122,16 +123,13 @@ def _read_answers(
 ) -> dict[str, Any]:
     values, again = {}, []
     for entry in entries:
-        answer = entry.stored.open()
-        execution.hidden += [
-            answer[key] for key in entry.request.get("secret", ()) if key in answer
-        ]
+        execution.hidden += entry.stored.secrets()
         try:
-            values[entry.name] = forms.to_value(questions[entry.name], answer)
+            values[entry.name] = _value_of(execution, questions[entry.name], entry)
         except Unusable as problem:
             if execution.journal.replaying:
                 raise Misuse(f"The answer to {entry.name!r} no longer fits its model.") from None
-            entry.request["problem"] = faults.scrub(str(problem), execution.hidden)
+            entry.request["problem"] = scrub(str(problem), execution.hidden)
             entry.state, entry.value, entry.sealed = State.WAITING, None, ""
             entry.attempt, entry.finished_at = entry.attempt + 1, None
             again.append(entry)
@@ -139,6 +137,18 @@ def _read_answers(
     if again:
         _put(execution, again)
     return values
+
+
+def _value_of(execution: Execution, question: Question, entry: Entry) -> Any:
+    answer = entry.stored.open()
+    value = forms.to_value(question, answer)
+    if not (defaults := forms.generated_defaults(value)):
+        return value
+    # They would come out differently on replay, so they become part of the answer.
+    value = forms.to_value(question, answer | defaults)
+    entry.value, entry.sealed = responses.for_storage(entry, answer | defaults)
+    execution.lease.write([entry])
+    return value
 
 
 def _request_approval(
@@ -167,6 +177,7 @@ def _revisions(workspaces: JsonObject) -> dict[str, int]:
 def _hold_to_what_was_seen(execution: Execution, entry: Entry) -> None:
     for handle, revision in (entry.request or {}).get("seen", {}).items():
         execution.store.agreed.setdefault(handle, revision)
+        execution.just_agreed.add(handle)
 
 
 def _require_tool(execution: Execution, what: str) -> None:

@@ -1,4 +1,4 @@
-"""The real `Context`, `Workflow` and `AsyncWorkflow` of a run."""
+"""The real `Context` and `Workflow` of a run."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -7,10 +7,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from asgiref.sync import sync_to_async
 from pydantic import BaseModel
 
-from apps.authoring import AsyncWorkflow, Decision, Handle, Workflow
+from apps.authoring import Decision, Handle, Workflow
 from apps.authoring.options import APPROVAL_EXPIRY, as_duration
 from apps.authoring.questions import Question
 from apps.engine import steps, values, waits
@@ -115,6 +114,7 @@ class RunWorkflow(RunContext, Workflow):
 
     def close(self, handle: Handle[M]) -> None:
         self._journaled("close", handle.handle, partial(super().close, handle), None)
+        self.execution.just_agreed.discard(handle.handle)
 
     def edit(self, handle: Handle[M]) -> AbstractContextManager[M]:
         if not self.execution.busy_with:
@@ -132,7 +132,8 @@ class RunWorkflow(RunContext, Workflow):
         except Misuse as misuse:
             raise self.execution.refuse(misuse) from None
         with self.execution.busy(name):  # A secret's fingerprint may need the database.
-            inputs = canonical.digest([args, kwargs])
+            inputs = canonical.digest_of_inputs([args, kwargs])
+        self.execution.hidden += canonical.secrets_in([args, kwargs])
         step = Step(kind, name, partial(fn, *args, **kwargs), codec, inputs)
         result: R = steps.perform(self.execution, step)
         return result
@@ -143,47 +144,6 @@ class RunWorkflow(RunContext, Workflow):
             return work()
         name = f"{action} workspace #{self.execution.journal.position}"
         step = Step(Kind.WORKSPACE, name, work, values.typed(hint), canonical.digest(subject))
+        step.only_looks = action == "read"
         result: R = steps.perform(self.execution, step)
         return result
-
-
-class AsyncRunWorkflow(AsyncWorkflow):
-    """Each call hops to the thread that holds the run, and goes through the one engine."""
-
-    def __init__(self, workflow: RunWorkflow) -> None:
-        self._workflow = workflow
-        self._awaited: str | None = None
-        self.caller, self.client = workflow.caller, workflow.client
-
-    @property
-    def cancelled(self) -> bool:
-        return self._workflow.cancelled
-
-    def key(self, name: str = "") -> str:
-        return self._workflow.key(name)
-
-    def progress(
-        self, progress: float, total: float | None = None, message: str | None = None
-    ) -> Awaitable[None]:
-        return self._workflow.progress(progress, total, message)
-
-    def log(self, data: object, level: LogLevel = "info") -> Awaitable[None]:
-        return self._workflow.log(data, level)
-
-    async def _relay(self, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-        call = sync_to_async(getattr(self._workflow, method.__name__))
-        if method is Workflow.create_workspace and self._workflow.execution.busy_with:
-            return await call(*args, **kwargs)  # type: ignore[no-any-return]
-        name = str(args[0]) if args else method.__name__
-        if self._awaited:
-            raise self._workflow.execution.refuse(
-                Misuse(
-                    f"{name!r} was reached inside or beside {self._awaited!r}. Await steps and "
-                    "waits one at a time, in the workflow's own body."
-                )
-            )
-        self._awaited = name
-        try:
-            return await call(*args, **kwargs)  # type: ignore[no-any-return]
-        finally:
-            self._awaited = None

@@ -6,8 +6,9 @@ import traceback
 from collections.abc import Iterable
 
 from apps.runs.models import Fault
-from apps.runtime import canonical, lanes
+from apps.runtime import lanes
 from apps.runtime.fields import storable
+from apps.runtime.scrubbing import scrub
 
 MAX_TRACEBACK = 20_000
 # A tool that fails on every call must not crowd out the platform's own queries.
@@ -40,12 +41,3 @@ def report(
 
 def apology(subject: str, reference: str) -> str:
     return f"{subject} failed with an internal error. The operator can look it up as {reference}."
-
-
-def scrub(text: str, hidden: Iterable[object]) -> str:
-    """An exception's message may quote a secret that the tool had unwrapped."""
-    for secret in hidden:
-        plain = secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret)
-        for form in {plain, repr(plain)[1:-1]} - {""}:
-            text = text.replace(form, canonical.MASK)
-    return text

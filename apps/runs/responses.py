@@ -51,9 +51,13 @@ def read(question: Entry, response: Json) -> tuple[State, Stored]:
     content = _checked(question.request["params"]["requestedSchema"], shaped.content or {})
     if question.kind == Kind.CONFIRM and not content[CONFIRM_FIELD]:
         return State.DECLINED, Stored({"action": "no"}, "")
+    return State.DONE, for_storage(question, content)
+
+
+def for_storage(question: Entry, content: JsonObject) -> Stored:
     secret = content.keys() & set(question.request.get("secret", ()))
     masked = {**content, **dict.fromkeys(secret, canonical.MASK)}
-    return State.DONE, Stored(masked, sealing.seal(content) if secret else "")
+    return Stored(masked, sealing.seal(content) if secret else "")
 
 
 def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:

@@ -7,11 +7,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from django.db.models import Model
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from apps.authoring import Handle
@@ -28,28 +29,36 @@ _AS_THEY_ARE = {str, int, bool, type(None)}
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-class Canonical:
-    def __init__(self, secret: Callable[[Json], Json], *, supplied_only: bool = False) -> None:
-        self._secret = secret
-        self._supplied_only = supplied_only
+# Says whether to leave out a model's field, given the model, the field's name and its value.
+Omits: TypeAlias = Callable[[BaseModel, str, Any], bool]
 
-    def __call__(self, value: Any) -> Json:
+
+class Canonical:
+    def __init__(self, secret: Callable[[Json], Json], omits: Omits | None = None) -> None:
+        self._secret = secret
+        self._omits = omits
+
+    def __call__(self, value: Any, given: Json = None) -> Json:
+        """`given` is the JSON that `value` came from, to tell a dataclass's defaults by."""
         if type(value) in _AS_THEY_ARE:
             return value
         if isinstance(value, Mapping):
-            return {self._key(key): self(item) for key, item in value.items()}
+            sent = given if isinstance(given, dict) else {}
+            return {self._key(key): self(item, sent.get(key)) for key, item in value.items()}
         if isinstance(value, list | tuple | deque):
+            if isinstance(given, list) and len(given) == len(value):
+                return list(map(self, value, given))
             return [self(item) for item in value]
         if isinstance(value, set | frozenset):
             return sorted(map(self, value), key=_sorted_json)
         if isinstance(value, RootModel):
-            return self(value.root)
+            return self(value.root, given)
         if isinstance(value, SECRETS):
             return self._secret(self(value.get_secret_value()))
         if isinstance(value, Enum):
             return self(value.value)
-        if (fields := _fields(value, self._supplied_only)) is not None:
-            return self(fields)
+        if (fields := _fields(value, self._omits, given)) is not None:
+            return self(fields, given)
         return _scalar(value)
 
     def _key(self, key: Any) -> str:
@@ -57,13 +66,32 @@ class Canonical:
         return spelled if isinstance(spelled, str) else _sorted_json(spelled).decode()
 
 
+def _not_supplied(model: BaseModel, name: str, item: Any) -> bool:
+    default = type(model).model_fields[name].default
+    return name not in model.model_fields_set or (item is None and default is None)
+
+
+def _at_default(model: BaseModel, name: str, item: Any) -> bool:
+    field = type(model).model_fields[name]
+    if field.default_factory:
+        return isinstance(item, list | dict | set) and not item
+    return not field.is_required() and revealed(item) == revealed(field.default)
+
+
 masked = Canonical(lambda _: MASK)
 revealed = Canonical(lambda secret: secret)
-_fingerprinted = Canonical(sealing.fingerprint, supplied_only=True)
+_as_supplied = Canonical(sealing.fingerprint, _not_supplied)
+_as_it_stands = Canonical(sealing.fingerprint, _at_default)
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(_sorted_json(_fingerprinted(value))).hexdigest()
+def digest(value: Any, given: Json = None) -> str:
+    """Of what a caller supplied, so that a generated default cannot make a retry look new."""
+    return hashlib.sha256(_sorted_json(_as_supplied(value, given))).hexdigest()
+
+
+def digest_of_inputs(value: Any) -> str:
+    """Of all that a step is handed. A model may still gain a field that has a default."""
+    return hashlib.sha256(_sorted_json(_as_it_stands(value))).hexdigest()
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -77,7 +105,7 @@ def leaves(value: Any) -> Iterator[Any]:
             pending.extend(item.values())
         elif isinstance(item, list | tuple | deque | set | frozenset):
             pending.extend(item)
-        elif (fields := _fields(item, supplied_only=False)) is not None:
+        elif (fields := _fields(item)) is not None:
             pending.extend(fields.values())
         else:
             yield item
@@ -87,18 +115,31 @@ def secrets_in(value: Any) -> list[Any]:
     return [leaf.get_secret_value() for leaf in leaves(value) if isinstance(leaf, SECRETS)]
 
 
-def _fields(value: Any, supplied_only: bool) -> dict[str, Any] | None:
+def input_name(name: str, field: FieldInfo) -> str:
+    """The key under which a model takes this field."""
+    alias = field.validation_alias
+    return alias if isinstance(alias, str) else field.alias or name
+
+
+def _fields(value: Any, omits: Omits | None = None, given: Json = None) -> dict[str, Any] | None:
     if isinstance(value, BaseModel):
         found = dict(value.model_extra or {})
         for name, field in type(value).model_fields.items():
             item = getattr(value, name)
-            omitted = name not in value.model_fields_set or (item is None and field.default is None)
-            if not (supplied_only and omitted):
-                found[field.alias or name] = item
+            if not (omits and omits(value, name, item)):
+                found[input_name(name, field)] = item
         return found
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = dataclasses.fields(value)
+        # With any other key, such as an alias, there is no telling which fields were supplied.
+        if isinstance(given, dict) and given.keys() <= {each.name for each in fields}:
+            fields = tuple(each for each in fields if each.name in given or not _generated(each))
+        return {each.name: getattr(value, each.name) for each in fields}
     return None
+
+
+def _generated(field: "dataclasses.Field[Any]") -> bool:
+    return field.default_factory is not dataclasses.MISSING or isinstance(field.default, FieldInfo)
 
 
 def _scalar(value: Any) -> Json:

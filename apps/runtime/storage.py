@@ -1,5 +1,6 @@
 """Typed values to rows and back, with their secrets sealed."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -8,6 +9,7 @@ from apps.authoring import Handle
 from apps.protocol import wire
 from apps.protocol.wire import Json
 from apps.runtime import canonical, sealing
+from apps.runtime.scrubbing import scrub_json
 
 
 class Stored(NamedTuple):
@@ -17,17 +19,35 @@ class Stored(NamedTuple):
     def open(self) -> Json:
         return sealing.unseal(self.sealed) if self.sealed else self.shown
 
+    def secrets(self) -> list[object]:
+        return list(_masked_in(self.shown, self.open())) if self.sealed else []
+
+
+class Unstable(TypeError):
+    """A type whose validators change a value that they have already accepted."""
+
 
 def dump(adapter: TypeAdapter[Any], value: Any) -> Stored:
     options: dict[str, Any] = {"by_alias": True, "round_trip": True, "warnings": "error"}
     shown = wire.decode(adapter.dump_json(value, fallback=handle_as_text, **options))
-    if not canonical.secrets_in(value):
+    if not (secrets := canonical.secrets_in(value)):
         return Stored(shown, "")
-    return Stored(shown, sealing.seal(_unmask(shown, adapter.dump_python(value, **options))))
+    whole = _unmask(shown, adapter.dump_python(value, **options))
+    # A serializer of the author's may reveal them.
+    return Stored(scrub_json(shown, secrets), sealing.seal(whole))
 
 
 def load(adapter: TypeAdapter[Any], stored: Stored) -> Any:
     return adapter.validate_json(wire.encode(stored.open()), by_alias=True, by_name=True)
+
+
+def require_stable(adapter: TypeAdapter[Any], loaded: Any) -> None:
+    """Loading validates, so a validator that, say, multiplies would do so again each time."""
+    if canonical.revealed(load(adapter, dump(adapter, loaded))) != canonical.revealed(loaded):
+        raise Unstable(
+            f"A {type(loaded).__name__} cannot be stored: its validators change it each time that "
+            "it is loaded. They must leave a valid value as it is."
+        )
 
 
 def handle_as_text(value: object) -> str:
@@ -47,3 +67,17 @@ def _unmask(shown: Json, value: Any) -> Json:
     if isinstance(shown, list) and isinstance(value, list | tuple):
         return [_unmask(*pair) for pair in zip(shown, value, strict=True)]
     return shown
+
+
+def _masked_in(shown: Json, whole: Json) -> Iterator[object]:
+    if shown == whole:
+        return
+    if isinstance(whole, dict):
+        for key, item in whole.items():
+            yield from _masked_in(shown.get(key) if isinstance(shown, dict) else None, item)
+    elif isinstance(whole, list):
+        twins = shown if isinstance(shown, list) and len(shown) == len(whole) else None
+        for index, item in enumerate(whole):
+            yield from _masked_in(twins and twins[index], item)
+    else:
+        yield whole

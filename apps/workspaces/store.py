@@ -17,7 +17,7 @@ from apps.catalog import registry
 from apps.protocol import wire
 from apps.protocol.errors import quote
 from apps.protocol.wire import JsonObject
-from apps.runtime import clock, storage
+from apps.runtime import canonical, clock, storage
 from apps.runtime.storage import Stored
 from apps.workspaces.models import HANDLE, Revision, Workspace
 
@@ -38,6 +38,7 @@ class Store:
         self._editing: set[str] = set()
         # By handle, the revision that a confirmation or an approval was given for.
         self.agreed: dict[str, int] = {}
+        self.secrets: list[object] = []  # Those that it has opened, to be kept out of messages.
 
     def create(self, state: T, shared_with: str | None) -> Handle[T]:
         if shared_with and shared_with not in self._caller.teams:
@@ -155,6 +156,8 @@ class Store:
                 f"Workspace {_short(handle)} was stored in a form that its tool no longer reads "
                 f"({_summary(error)}). Create a new one."
             ) from None
+        if workspace.sealed:
+            self.secrets += canonical.secrets_in(state)
         return state
 
     def _save(self, workspace: Workspace, stored: Stored) -> None:
@@ -194,7 +197,7 @@ def _checked_dump(state: BaseModel) -> Stored:
             "The change was not saved."
         )
     try:
-        storage.load(adapter, stored)
+        storage.require_stable(adapter, storage.load(adapter, stored))
     except ValidationError as error:
         raise ToolError(f"The change was not saved, as it is invalid: {_summary(error)}.") from None
     return stored

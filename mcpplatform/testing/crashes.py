@@ -1,17 +1,19 @@
 """Making it look, to the database, as if the process had died inside a step."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 from unittest import mock
 
-from apps.engine import steps
+from apps.engine import keeper, steps
 from apps.engine.attempts import Step
 from apps.engine.execution import Execution
+from apps.runs import sweeping
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Run
+from apps.runs.states import Status
 from apps.runtime import clock
 
 Moment: TypeAlias = Literal["before", "after"]
@@ -21,18 +23,10 @@ class Crash(LeaseLost):
     """The engine writes nothing more for a run that it has lost, which is what dying does."""
 
 
-def lapse(lease: Lease) -> None:
-    """End a lease now, rather than have a test wait for it."""
-    lease.give_up()
-    Run.objects.filter(pk=lease.run.id, epoch=lease.epoch, status="running").update(
-        due_at=clock.now()
-    )
-
-
 @contextmanager
 def striking(planned: list[tuple[str, Moment]]) -> Iterator[None]:
     """Each of the `planned` crashes happens once, and is then removed from the list."""
-    perform = steps.perform
+    perform, keeping = steps.perform, keeper.keeping
 
     def strike(step: Step, moment: Moment) -> None:
         try:
@@ -41,7 +35,7 @@ def striking(planned: list[tuple[str, Moment]]) -> Iterator[None]:
             return
         raise Crash
 
-    def doomed(execution: Execution, step: Step) -> Callable[[], Any]:
+    def perform_or_crash(execution: Execution, step: Step) -> Any:
         def work() -> Any:
             strike(step, "before")
             try:
@@ -50,14 +44,26 @@ def striking(planned: list[tuple[str, Moment]]) -> Iterator[None]:
             finally:
                 strike(step, "after")
 
-        return work
+        return perform(execution, replace(step, work=work))
 
-    def perform_or_crash(execution: Execution, step: Step) -> Any:
+    @contextmanager
+    def keep_until_crash(lease: Lease) -> Iterator[None]:
         try:
-            return perform(execution, replace(step, work=doomed(execution, step)))
+            with keeping(lease):
+                yield
         except Crash:
-            lapse(execution.lease)
+            _lapse(lease)
             raise
 
-    with mock.patch.object(steps, "perform", perform_or_crash):
+    with (
+        mock.patch.object(steps, "perform", perform_or_crash),
+        mock.patch.object(keeper, "keeping", keep_until_crash),
+    ):
         yield
+
+
+def _lapse(lease: Lease) -> None:
+    """End a lease now, rather than have a test wait for it."""
+    held = Run.objects.filter(pk=lease.run.id, epoch=lease.epoch, status=Status.RUNNING)
+    held.update(due_at=clock.now())
+    sweeping.attend(lease.run.id)

@@ -1,0 +1,96 @@
+"""The real `AsyncWorkflow` of a run."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import wraps
+from typing import Any, TypeVar
+
+from asgiref.sync import sync_to_async
+
+from apps.authoring import AsyncWorkflow, Workflow
+from apps.engine.stops import Misuse
+from apps.engine.workflow import RunWorkflow
+from apps.protocol.requests import LogLevel
+
+R = TypeVar("R")
+
+_ONE_AT_A_TIME = "Await steps and waits one at a time, in the workflow's own body."
+
+
+class AsyncRunWorkflow(AsyncWorkflow):
+    """Each call hops to the thread that holds the run, and goes through the one engine."""
+
+    def __init__(self, workflow: RunWorkflow) -> None:
+        self._workflow = workflow
+        self._execution = workflow.execution
+        self._awaited: str | None = None
+        self._calls: dict[Coroutine[Any, Any, Any], str] = {}
+        self.caller, self.client = workflow.caller, workflow.client
+
+    @property
+    def cancelled(self) -> bool:
+        return self._workflow.cancelled
+
+    def key(self, name: str = "") -> str:
+        return self._workflow.key(name)
+
+    def progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> Awaitable[None]:
+        return self._workflow.progress(progress, total, message)
+
+    def log(self, data: object, level: LogLevel = "info") -> Awaitable[None]:
+        return self._workflow.log(data, level)
+
+    def require_all_awaited(self) -> None:
+        """A forgotten `await` would silently skip a confirmation, or the work itself."""
+        for call, name in list(self._calls.items()):
+            if (state := inspect.getcoroutinestate(call)) == inspect.CORO_CLOSED:
+                del self._calls[call]
+            elif state != inspect.CORO_RUNNING:
+                raise self._execution.refuse(Misuse(f"{name!r} was not awaited. {_ONE_AT_A_TIME}"))
+
+    async def _relay(self, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+        if stop := self._execution.stop:
+            raise stop
+        target = getattr(self._workflow, method.__name__)
+        if method is Workflow.create_workspace and self._execution.busy_with:
+            return await _hop(target, args, kwargs)  # type: ignore[no-any-return]
+        name = _name_of(method, args)
+        if self._awaited:
+            problem = f"{name!r} was reached inside or beside {self._awaited!r}. {_ONE_AT_A_TIME}"
+            raise self._execution.refuse(Misuse(problem))
+        self.require_all_awaited()
+        self._awaited = name
+        try:
+            return await _hop(target, args, kwargs)  # type: ignore[no-any-return]
+        finally:
+            self._awaited = None
+
+
+@sync_to_async
+def _hop(target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return target(*args, **kwargs)
+    except StopIteration as error:
+        # A future cannot hold it, and would never complete.
+        raise RuntimeError("A step raised StopIteration.") from error
+
+
+def _name_of(method: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    return args[0] if args and isinstance(args[0], str) else method.__name__
+
+
+def _tracked(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def begin(flow: AsyncRunWorkflow, /, *args: Any, **kwargs: Any) -> Any:
+        call = method(flow, *args, **kwargs)
+        flow._calls[call] = _name_of(method, args)
+        return call
+
+    return begin
+
+
+for _name, _method in inspect.getmembers(AsyncWorkflow, inspect.iscoroutinefunction):
+    if not _name.startswith("_"):
+        setattr(AsyncRunWorkflow, _name, _tracked(_method))

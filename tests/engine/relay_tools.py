@@ -1,0 +1,29 @@
+"""Served by real processes in test_two_processes.py."""
+
+import os
+from pathlib import Path
+
+from pydantic import BaseModel, SecretStr
+
+from mcpplatform import Toolset, Workflow
+
+relay = Toolset("relay")
+
+
+class Word(BaseModel):
+    word: SecretStr
+
+
+def note(line: str) -> int:
+    with Path("effects").open("a") as effects:
+        print(line, file=effects)
+    return os.getpid()
+
+
+@relay.tool
+def race(flow: Workflow, legs: int) -> list[int]:
+    runners = []
+    for leg in range(legs):
+        answer = flow.ask(f"word-{leg}", "Next word?", Word)
+        runners.append(flow.step(f"note-{leg}", note, answer.word.get_secret_value()))
+    return runners

@@ -1,0 +1,190 @@
+"""Rules 10 to 12, and retention."""
+
+import threading
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Annotated
+from uuid import UUID, uuid4
+
+import pytest
+from pydantic import BaseModel, Field
+
+from apps.runs import retention
+from apps.runs.models import Entry, IdempotencyKey, Run
+from mcpplatform import Approval, AsyncWorkflow, ToolError, Workflow
+from tests.engine import ledger
+from tests.support.services import wait_until
+
+SOURCES = {
+    "header": lambda request, key: request.with_key(key),
+    "meta": lambda request, key: request.with_params(_meta={"mcpplatform/idempotencyKey": key}),
+    "argument": lambda request, key: request.with_params(
+        arguments={**request.params["arguments"], "ref": key}
+    ),
+}
+
+
+@pytest.fixture
+def client(shop, connect, done):
+    def pay(amount: int, ref: str | None = None) -> int:
+        if amount < 0:
+            raise ToolError("Negative.")
+        done.append(amount)
+        return len(done)
+
+    shop.tool(pay, idempotency_key="ref")
+    shop.tool(pay, name="tip", idempotency_key="ref")
+    shop.tool(pay, name="alert", dedupe=timedelta(days=40))
+    shop.tool(pay, name="refund", confirm=True)
+    shop.tool(pay, name="wire", approval=Approval())
+    return connect()
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_key_makes_any_number_of_calls_one(mcp, client, done, source):
+    request = SOURCES[source](
+        client.request("pay", amount=5), "k\0é"[:: 2 if source == "header" else 1]
+    )
+    replies = client.resend(request, 20, at_once=True)
+    mcp.move_clock(days=20)
+    replies.append(client.send(request))
+    assert {reply.value for reply in replies} == {1} and done == [5]
+    assert sum(not reply.repeated for reply in replies) == 1
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_key_with_other_arguments_is_refused(client, done, source):
+    client.send(SOURCES[source](client.request("pay", amount=5), "k"))
+    reply = client.send(SOURCES[source](client.request("pay", amount=6), "k"))
+    assert reply.is_error and "other arguments" in reply.text and done == [5]
+
+
+def test_a_key_belongs_to_one_caller_and_one_tool(mcp, client):
+    calls = [(client, "pay"), (client, "tip"), (mcp.client("bob"), "pay"), (mcp.client(), "pay")]
+    assert [who.call(name, amount=5, ref="k").value for who, name in calls] == [1, 2, 3, 1]
+
+
+def test_a_fresh_client_key_does_not_defeat_the_authors(client, done):
+    for key in "abc":
+        assert client.send(client.request("pay", amount=5, ref="k").with_key(key)).value == 1
+    assert done == [5]
+
+
+def test_a_failure_after_a_step_started_is_stored_under_its_key(client):
+    first, second = client.resend(client.request("pay", amount=-1, ref="k"), 2)
+    assert second.text == "Negative." and second.run_id == first.run_id
+
+
+def test_a_run_that_ends_before_any_step_releases_its_key(client):
+    assert client.send(client.request("refund", amount=5).with_key("k")).decline().is_error
+    assert client.send(client.request("refund", amount=6).with_key("k")).accept().value == 1
+
+
+def test_a_dedupe_window_holds_for_its_length_even_past_retention(mcp, client):
+    assert [client.call("alert", amount=n).value for n in (5, 5, 6)] == [1, 1, 2]
+    mcp.move_clock(days=39)
+    mcp.purge()
+    assert "did not run again" in client.call("alert", amount=5).text
+    mcp.move_clock(days=2)
+    assert client.call("alert", amount=5).value == 3
+
+
+def test_keyless_calls_of_an_ungated_tool_are_separate(client):
+    assert [client.call("pay", amount=5).value for _ in range(2)] == [1, 2]
+
+
+def test_a_repeat_joins_a_call_that_is_still_running(tool, connect, done):
+    finish = threading.Event()
+
+    @tool
+    async def slow(flow: AsyncWorkflow) -> bool:
+        await flow.step("wait", lambda: done.append(finish.wait(60)))
+        return True
+
+    client = connect()
+    flights = [client.start(client.request("slow")) for _ in range(3)]
+    wait_until(lambda: Run.objects.filter(duplicates=2).exists(), "the repeats to join")
+    finish.set()
+    assert [flight.result(60).value for flight in flights] == [True] * 3 and done == [True]
+
+
+def test_a_repeated_gated_call_joins_until_a_minute_after_delivery(mcp, client, done):
+    first, second = client.resend(client.request("refund", amount=5), 2, at_once=True)
+    assert first.accept().value == second.accept().value == 1
+    mcp.move_clock(seconds=30)
+    assert "did not run again" in client.call("refund", amount=5).text
+    mcp.move_clock(seconds=31)
+    assert client.call("refund", amount=5).accept().value == 2
+
+
+@pytest.mark.parametrize(("hours", "joins"), [(23, True), (25, False)])
+def test_an_undelivered_result_is_joined_for_a_day(mcp, client, done, hours, joins):
+    mcp.approve(client.call("wire", amount=5))
+    mcp.move_clock(hours=hours)
+    reply = client.call("wire", amount=5)
+    assert (reply.repeated, reply.pending, done) == (joins, not joins, [5])
+
+
+class Line(BaseModel):
+    price: Decimal
+    tags: set[str]
+    extra: dict[str, float]
+    id: UUID = Field(default_factory=uuid4)
+    note: str | None = None
+
+
+def test_other_spellings_of_the_same_arguments_are_the_same_call(shop, connect, done):
+    @shop.tool
+    def add(
+        flow: Workflow,
+        line: Line,
+        at: datetime,
+        nonce: Annotated[UUID, Field(default_factory=uuid4)],
+        memo: str | None = None,
+    ):
+        flow.step("add", done.append, line)
+
+    client = connect()
+    line = {"price": "10.0", "tags": ["a", "b"], "extra": {"x": 1, "y": 2}}
+    same = {"extra": {"y": 2.0, "x": 1}, "tags": ["b", "a", "a"], "price": 10, "note": None}
+    first = client.call("add", line=line, at="2030-01-01T00:00:00Z")
+    assert client.call("add", line=same, at="2030-01-01T00:00+00:00", memo=None).repeated
+    assert Run.objects.get(pk=first.run_id).arguments["line"]["id"] == str(done[0].id)
+    assert not client.call("add", line=line | {"price": "10.01"}, at="2030-01-01T00:00Z").repeated
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-inf"])
+def test_non_finite_numbers_are_refused(shop, connect, number):
+    @shop.tool
+    def weigh(kilos: float = 0, price: Decimal = Decimal()): ...
+
+    client = connect()
+    assert "kilos" in client.call("weigh", kilos=number).text
+    assert "price" in client.call("weigh", price=number).text
+    assert not Run.objects.exists()
+
+
+def test_an_atomic_tool_with_a_key_writes_once_through_a_crash(mcp, shop, connect):
+    shop.tool(ledger.abook, name="post", atomic=True)
+    client = connect()
+    mcp.crash(after="body")
+    replies = client.resend(client.request("post").with_key("k"), 10, at_once=True)
+    assert len({reply.value for reply in replies}) == ledger.count() == 1
+
+
+def test_only_finished_runs_are_purged_and_in_batches(mcp, shop, client, connect, monkeypatch):
+    shop.tool(lambda: 1, name="later", approval=Approval(expires=timedelta(days=99)))
+    client = connect()
+    for number in range(5):
+        client.call("pay", amount=number, ref=str(number))
+    mcp.crash(after="body")
+    kept = {client.call("pay", amount=9, ref="9").run_id, client.call("later").run_id}
+    mcp.move_clock(days=29)
+    mcp.purge()
+    assert Run.objects.count() == 7
+    monkeypatch.setattr(retention, "BATCH", 2)
+    mcp.move_clock(days=2)
+    assert retention.purge_batch() == 2
+    mcp.purge()
+    for model, column in ((Run, "id"), (Entry, "run"), (IdempotencyKey, "run")):
+        assert set(model.objects.values_list(column, flat=True)) == kept
