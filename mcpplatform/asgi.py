@@ -19,12 +19,18 @@ from django.core.signals import request_finished  # noqa: E402
 from apps.endpoint import health, hub  # noqa: E402
 from apps.endpoint.application import Endpoint  # noqa: E402
 from apps.endpoint.exchange import Exchange, Receive, Scope, Send  # noqa: E402
+from apps.endpoint.legacy import sse  # noqa: E402
 from apps.engine.process import Engine  # noqa: E402
 from apps.protocol import wire  # noqa: E402
 from apps.protocol.errors import ProtocolError  # noqa: E402
 from apps.runtime import connections, loop  # noqa: E402
 
-_ROUTES = {"/mcp": Endpoint(), "/healthz": health.alive, "/readyz": health.ready}
+_ROUTES = {
+    "/mcp": Endpoint(),
+    "/sse": sse.application,
+    "/healthz": health.alive,
+    "/readyz": health.ready,
+}
 _ROUTES |= {f"{path}/": route for path, route in _ROUTES.items()}
 
 

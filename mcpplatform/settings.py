@@ -27,6 +27,7 @@ MCP_CONNECTIONS = env.count("MCP_CONNECTIONS", 20)
 MCP_HOLD = timedelta(seconds=env.number("MCP_HOLD_SECONDS", 25))
 MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
 MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
+MCP_TRAFFIC_RETENTION = timedelta(days=env.number("MCP_TRAFFIC_DAYS", 400))
 
 REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
 DATABASES = {"default": env.database(MCP_DATA_DIR)}
@@ -60,9 +61,11 @@ INSTALLED_APPS = [
     "apps.runtime",
     "apps.access",
     "apps.catalog",
+    "apps.traffic",
     "apps.runs",
     "apps.approvals",
     "apps.workspaces",
+    "apps.endpoint.legacy",
     "apps.console",
     *MCP_APPS,
 ]

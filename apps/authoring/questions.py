@@ -1,7 +1,7 @@
 """What a workflow can ask. `flow.ask_all` takes several of these for one round."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from pydantic import BaseModel
 
@@ -30,6 +30,7 @@ class Sample:
     messages: str | list[JsonObject]
     max_tokens: int = 1000
     system: str | None = None
+    include_context: Literal["none", "thisServer", "allServers"] | None = None
 
 
 @dataclass(frozen=True)

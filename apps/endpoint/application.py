@@ -1,26 +1,23 @@
-"""A request's way in: where from, who, what, and then the reply."""
-
-import asyncio
-import logging
+"""A request's way in: where from, who, which revision, allowed now, and then what it asks."""
 
 from django.conf import settings
 from msgspec import UNSET
 
-from apps.endpoint import credentials, methods, origins
-from apps.endpoint.exchange import Exchange, HeaderList, Receive, Scope, Send
+from apps.endpoint import credentials, methods, origins, replying, tally
+from apps.endpoint.exchange import Exchange, Receive, Scope, Send
+from apps.endpoint.legacy import streamable
 from apps.protocol import errors, headers, replies, requests
-from apps.protocol.errors import ProtocolError
-from apps.protocol.requests import RequestId
-from apps.protocol.versions import SERVER_INFO
-from apps.runs import faults
-from apps.runtime import connections
+from apps.protocol.requests import Request
+from apps.protocol.versions import LATEST, OLD, SERVER_INFO
+from apps.traffic import policy
+from apps.traffic.signals import Feature
 
-logger = logging.getLogger("mcpplatform.endpoint")
-
-_HEADERS_BY_STATUS: dict[int, HeaderList] = {
-    401: credentials.CHALLENGE,
-    405: [(b"allow", b"POST")],
-    503: [(b"retry-after", b"1")],
+_LATEST = LATEST.encode()
+_OLD_VERBS = {"GET": streamable.get, "DELETE": streamable.delete}
+# The specification has a 2026 server ignore these, so they are counted but never refused.
+_IGNORED_HEADERS = {
+    streamable.SESSION_HEADER: Feature.SESSION_ID.value,
+    b"last-event-id": Feature.LAST_EVENT_ID.value,
 }
 
 
@@ -31,66 +28,70 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        try:
-            await self._serve(exchange)
-        except asyncio.CancelledError:
-            if not exchange.gone:
-                raise
-        finally:
-            exchange.close()
+        await replying.see_through(exchange, self._serve(exchange))
 
     async def _serve(self, exchange: Exchange) -> None:
-        request_id: RequestId | None = None
-        body, username = b"", ""
-        try:
-            origins.check(exchange)
-            if exchange.scope["method"] != "POST":
-                return await _other_verb(exchange)
-            # Before the body, so that a stranger cannot make the server parse anything.
-            caller = (await credentials.identify(credentials.presented(exchange))).caller
-            username = caller.username
-            body = await exchange.read_body(self._max_body)
-            envelope = requests.read_envelope(body)
-            if envelope.id is UNSET:
-                return await _notification(exchange, envelope.method)
-            request_id = envelope.id
-            params = requests.read_params(envelope)
-            request = requests.read_request(request_id, envelope.method, params)
-            headers.check_request(exchange.headers, request)
-            exchange.meta = request.meta
+        origins.check(exchange)
+        verb = exchange.scope["method"]
+        if verb != "POST" and not (
+            verb in _OLD_VERBS and streamable.SESSION_HEADER in exchange.headers
+        ):
+            return await _other_verb(exchange)
+        # Before the body, so that a stranger cannot make the server parse anything.
+        caller = exchange.caller = (
+            await credentials.identify(credentials.presented(exchange))
+        ).caller
+        if policy.stored is None:
+            await tally.load_rules()
+        if verb != "POST":
+            exchange.method = verb
+            return await _OLD_VERBS[verb](exchange)
+        body = await exchange.read_body(self._max_body)
+        is_latest = exchange.headers.get(b"mcp-protocol-version") == _LATEST
+        if not is_latest and streamable.claims(exchange, body):
+            return await streamable.post(exchange, body)
+        if request := _admit(exchange, body):
             exchange.cancel_on_disconnect()
             result = await methods.handler(request.method)(exchange, caller, request)
-            reply = replies.result(request_id, result, self._meta)
-        except Exception as error:
-            problem = _as_protocol_error(error, username)
-            if request_id is None and problem.code == errors.INVALID_REQUEST:
-                request_id = requests.salvage_id(body)
-            extra = _HEADERS_BY_STATUS.get(problem.status, ())
-            await exchange.respond(problem.status, replies.error(request_id, problem), extra)
-        else:
-            await exchange.respond(200, reply)
+            if "inputRequests" in result:
+                tally.use_questions(exchange, result)
+            exchange.outcome = tally.outcome_of(result)
+            return await exchange.respond(200, replies.result(request.id, result, self._meta))
+        return await exchange.respond(202)
+
+
+def _admit(exchange: Exchange, body: bytes) -> Request | None:
+    """None for a notification, of which this revision needs none."""
+    envelope = exchange.read_envelope(body)
+    method = envelope.method
+    if envelope.id is UNSET:
+        return None
+    request = requests.read_request(envelope.id, method, requests.read_params(envelope))
+    exchange.meta, exchange.client = request.meta, request.client
+    version = request.client.protocol_version
+    headers.check_version(exchange.headers, version)
+    if version != LATEST:
+        reason = "" if version not in OLD else "That revision begins with initialize."
+        raise tally.unsupported(exchange, version, reason)
+    headers.check_request(exchange.headers, request)
+    if policy.stored:
+        tally.enforce(exchange, LATEST)
+    if not exchange.headers.keys().isdisjoint(_IGNORED_HEADERS):
+        exchange.signals = {f for name, f in _IGNORED_HEADERS.items() if name in exchange.headers}
+    if method in tally.FEATURE_OF_METHOD:  # It is unknown here, whatever its rule.
+        exchange.signals = {*exchange.signals, tally.FEATURE_OF_METHOD[method]}
+    if request.meta.log_level:
+        tally.use(exchange, [Feature.LOGGING])
+    return request
 
 
 async def _other_verb(exchange: Exchange) -> None:
     if exchange.scope["method"] != "OPTIONS" or not exchange.extra_headers:
-        raise errors.refused(405, "This endpoint takes only POST.")
+        raise errors.refused(405, "This endpoint takes POST, and GET or DELETE with a session.")
     asked = exchange.headers.get(b"access-control-request-headers", b"")
-    allowed = [(b"access-control-allow-methods", b"POST"), (b"access-control-allow-headers", asked)]
+    allowed = [
+        (b"access-control-allow-methods", b"GET, POST, DELETE"),
+        (b"access-control-allow-headers", asked),
+    ]
+    exchange.counted = True
     await exchange.respond(200, more=allowed)
-
-
-async def _notification(exchange: Exchange, method: str) -> None:
-    if not method.startswith("notifications/"):
-        raise errors.refused(400, f"{errors.quote(method)} is a request, so it needs an id.")
-    await exchange.respond(202)
-
-
-def _as_protocol_error(error: Exception, username: str) -> ProtocolError:
-    if isinstance(error, ProtocolError):
-        if error.code == errors.HEADER_MISMATCH:
-            logger.warning("Refused a request of %r. %s", username, error)
-        return error
-    if connections.is_outage(error):
-        return errors.unavailable("The database is unavailable.")
-    message = faults.apology("The request", faults.report(error, "endpoint"))
-    return ProtocolError(message, code=errors.INTERNAL_ERROR)

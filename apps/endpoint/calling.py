@@ -11,6 +11,7 @@ from apps.endpoint.exchange import Exchange
 from apps.endpoint.listing import cache_hints
 from apps.engine import direct, holding
 from apps.engine.calls import Call
+from apps.engine.request_state import RefusedState
 from apps.protocol import headers, replies
 from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Request
@@ -68,17 +69,20 @@ def _start(
     name: str,
     given: JsonObject,
 ) -> Awaitable[JsonObject]:
+    exchange.operation = operation
     try:
         values = operation.parser.validate(given)
     finally:
         # After validation has opened any strings of JSON, and ahead of its own complaints.
         if operation.headers and operation.output:
-            headers.check_arguments(exchange.headers, operation.headers, given)
+            headers.check_arguments(
+                exchange.headers, operation.headers, given, required=not exchange.is_old
+            )
     call = Call(operation, name, caller, request.client, exchange, given, values)
     call.request_state = request.params.request_state or None
     if operation.direct and operation.toolset is not builtin.platform:
         if call.request_state:
-            raise ProtocolError(f"{operation.name} asks nothing, so no requestState is its own.")
+            raise RefusedState(f"{operation.name} asks nothing, so no requestState is its own.")
         return direct.call(call)
     call.responses = request.params.input_responses
     call.keys = _idempotency_keys(exchange, request)

@@ -9,11 +9,14 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeAlias
 
+from msgspec import UNSET
 from pydantic_core import to_jsonable_python
 
+from apps.authoring import Caller, Client
+from apps.catalog.operations import Operation
 from apps.engine.link import Link
-from apps.protocol import errors, headers, replies
-from apps.protocol.requests import SEVERITY, LogLevel, Meta
+from apps.protocol import errors, headers, replies, requests
+from apps.protocol.requests import SEVERITY, Envelope, LogLevel, Meta, RequestId
 from apps.protocol.wire import JsonObject
 
 Scope: TypeAlias = dict[str, Any]
@@ -36,7 +39,19 @@ _EVENT_STREAM = (
 
 
 class Exchange(Link):
+    # What is learnt of the request as it is read, for its reply and for the counters.
+    caller: Caller | None = None
+    client = Client("", "", "", {})
+    request_id: RequestId | None = None
+    method = ""
     meta = Meta()
+    operation: Operation | None = None
+    is_old = False
+    transport = "http"
+    outcome = "ok"
+    counted = False
+
+    reword: Callable[[errors.ProtocolError], errors.ProtocolError] | None = None
     extra_headers: HeaderList = ()
     streaming = False
     closed = False
@@ -48,6 +63,7 @@ class Exchange(Link):
     _watcher: "asyncio.Task[None] | None" = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.began = time.monotonic()
         self.scope = scope
         self.headers = headers.collect(scope["headers"])
         self._receive = receive
@@ -69,6 +85,22 @@ class Exchange(Link):
                 raise _too_large(limit)
             if not message.get("more_body"):
                 return b"".join(chunks)
+
+    def read_envelope(self, body: bytes) -> Envelope:
+        try:
+            envelope = requests.read_envelope(body)
+        except errors.ProtocolError as error:
+            if error.code == errors.INVALID_REQUEST:
+                self.request_id = requests.salvage_id(body)
+            raise
+        self.method = envelope.method
+        if envelope.id is not UNSET:
+            self.request_id = envelope.id
+        elif not self.method.startswith("notifications/"):
+            raise errors.refused(
+                400, f"{errors.quote(self.method)} is a request, so it needs an id."
+            )
+        return envelope
 
     def cancel_on_disconnect(self) -> None:
         """From here on, a client that hangs up cancels the task that is serving it."""
@@ -92,20 +124,32 @@ class Exchange(Link):
         self.closed = True
         if self._pump:
             await self._pump
-        if self.streaming or (status == 200 and body and not self._accepts(b"application/json")):
+        if self.streaming or (status == 200 and body and not self.accepts(b"application/json")):
             await self.send_event(body, last=True)
             return
         fields = [_JSON, (b"content-length", b"%d" % len(body)), *self.extra_headers, *more]
         await self._send({"type": "http.response.start", "status": status, "headers": fields})
         await self._send({"type": "http.response.body", "body": body})
 
+    async def finish_notifying(self) -> None:
+        if self._pump:
+            await self._pump
+
+    async def end_unanswered(self) -> None:
+        """For a request that was cancelled, or a stream that has no last word."""
+        self.closed = True
+        await self.send_event(None, last=True)
+
     async def send_event(self, message: bytes | None, *, last: bool = False) -> None:
         """`None` sends a comment, which keeps proxies from closing a quiet stream."""
+        event = b":\n\n" if message is None else b"event: message\ndata: %b\n\n" % message
+        await self.send_raw(event, last=last)
+
+    async def send_raw(self, event: bytes, *, last: bool = False) -> None:
         if not self.streaming:
             self.streaming = True
             fields = [*_EVENT_STREAM, *self.extra_headers]
             await self._send({"type": "http.response.start", "status": 200, "headers": fields})
-        event = b":\n\n" if message is None else b"event: message\ndata: %b\n\n" % message
         await self._send({"type": "http.response.body", "body": event, "more_body": not last})
 
     def progress(self, progress: float, total: float | None, message: str | None) -> None:
@@ -124,7 +168,7 @@ class Exchange(Link):
             self._notify("notifications/message", {"level": level, "logger": source, "data": plain})
 
     def _notify(self, method: str, params: JsonObject) -> bool:
-        if self.closed or not self._accepts(b"text/event-stream"):
+        if self.closed or not self.accepts(b"text/event-stream"):
             return False
         message = replies.notification(method, params)
         if _running_loop() is self._loop:
@@ -147,7 +191,7 @@ class Exchange(Link):
         while unsent:
             await self.send_event(unsent.popleft())
 
-    def _accepts(self, media_type: bytes) -> bool:
+    def accepts(self, media_type: bytes) -> bool:
         """Clients send incomplete Accept headers, so only naming just the other type says no."""
         accept = self.headers.get(b"accept", b"")
         if media_type in accept or b"*" in accept:
@@ -160,7 +204,10 @@ class Exchange(Link):
     async def _until_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        if self._serving and not self.closed:
+        self.abandon()
+
+    def abandon(self) -> None:
+        if self._serving and not (self.closed or self.gone):
             self.gone = True
             self._serving.cancel()
 

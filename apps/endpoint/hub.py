@@ -90,6 +90,13 @@ class Hub:
             if ("task", task_id) not in self._by_interest:
                 bus.unsubscribe(transitions.topic(task_id), self._task_subscribers.pop(task_id))
 
+    def follow(self, listener: Listener, uris: list[str]) -> None:
+        """Change the resources of a listener that has been added, and has not been removed."""
+        if listener in self._by_credential.get(listener.credential, ()):
+            self.remove(listener)
+            listener.uris = uris
+            self.add(listener)
+
     def close(self) -> None:
         self.closing = True
         for listeners in self._by_credential.values():

@@ -8,6 +8,7 @@ from apps.endpoint.exchange import Exchange
 from apps.protocol import versions
 from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
+from apps.traffic import policy
 
 LISTINGS = {
     "tools/list": "tools",
@@ -15,9 +16,8 @@ LISTINGS = {
     "resources/list": "resources",
     "resources/templates/list": "resourceTemplates",
 }
-# Short, since a deploy or a grant changes them. A stale entry gives no access.
+# Short, since a deploy, a grant or a rule changes them. A stale entry gives no access.
 LISTING_TTL = timedelta(seconds=10)
-DISCOVERY_TTL = timedelta(minutes=1)
 
 CAPABILITIES = {
     "tools": {"listChanged": True},
@@ -29,13 +29,13 @@ CAPABILITIES = {
 }
 
 
-def cache_hints(ttl: timedelta, scope: str = "private") -> JsonObject:
-    return {"ttlMs": max(0, int(ttl.total_seconds() * 1000)), "cacheScope": scope}
+def cache_hints(ttl: timedelta) -> JsonObject:
+    return {"ttlMs": max(0, int(ttl.total_seconds() * 1000)), "cacheScope": "private"}
 
 
-async def discover(_exchange: Exchange, _caller: Caller, _request: Request) -> JsonObject:
-    found = {"supportedVersions": versions.SUPPORTED, "capabilities": CAPABILITIES}
-    return found | cache_hints(DISCOVERY_TTL, "public")
+async def discover(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    offered = policy.offered(caller, request.client.name)
+    return {"supportedVersions": offered, "capabilities": CAPABILITIES} | cache_hints(LISTING_TTL)
 
 
 async def page(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:

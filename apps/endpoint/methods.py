@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from apps.authoring import Caller
-from apps.endpoint import calling, completing, listing, subscriptions, tasks
+from apps.endpoint import calling, completing, listing, subscriptions, tally, tasks
 from apps.endpoint.exchange import Exchange
 from apps.protocol import errors, versions
 from apps.protocol.requests import Request
@@ -24,6 +24,7 @@ HANDLERS: dict[str, Handler] = {
     "tasks/update": tasks.update,
     "tasks/cancel": tasks.cancel,
 }
+tally.known_methods.update({name: name for name in HANDLERS})
 
 
 def handler(method: str) -> Handler:

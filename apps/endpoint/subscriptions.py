@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from apps.authoring import Caller
 from apps.catalog import registry
-from apps.endpoint import credentials, hub
+from apps.endpoint import credentials, hub, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.hub import Listener
 from apps.protocol import replies, wire
@@ -35,8 +35,9 @@ async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonOb
     streams = hub.current()
     streams.add(listener)
     try:
-        stream = Stream(exchange, listener, request)
+        stream = Stream(exchange, listener, {SUBSCRIPTION_ID: request.id})
         await stream.send("subscriptions/acknowledged", {"notifications": agreed})
+        tally.count(exchange)
         await stream.run()
     finally:
         streams.remove(listener)
@@ -44,11 +45,10 @@ async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonOb
 
 
 class Stream:
-    def __init__(self, exchange: Exchange, listener: Listener, request: Request) -> None:
+    def __init__(self, exchange: Exchange, listener: Listener, meta: JsonObject) -> None:
         self._exchange = exchange
         self._listener = listener
-        self._client = request.client
-        self._meta = {SUBSCRIPTION_ID: request.id}
+        self._meta = {"_meta": meta} if meta else {}
         self._told: dict[str, int] = {}  # By task: a hash of how it stood when last sent.
         self._finished: set[str] = set()
 
@@ -59,15 +59,23 @@ class Stream:
             if listener.unsent:
                 kind, subject = next(iter(listener.unsent))
                 del listener.unsent[kind, subject]
-                await self._tell(kind, subject)
+                await self.tell(kind, subject)
                 continue
             await listener.wait(min(KEEP_ALIVE, left))
             if not (listener.unsent or listener.ended):
                 await self._exchange.send_event(None)
-                self._look_at_tasks()  # In case the bus lost an event.
+                await self.when_quiet()
+
+    async def when_quiet(self) -> None:
+        self._look_at_tasks()  # In case the bus lost an event.
+        try:
+            for subject in [self._exchange.client.protocol_version, *self._exchange.signals]:
+                tally.enforce(self._exchange, subject)
+        except tally.Retired:
+            self._listener.end()
 
     async def send(self, method: str, params: JsonObject) -> None:
-        message = replies.notification(f"notifications/{method}", {**params, "_meta": self._meta})
+        message = replies.notification(f"notifications/{method}", params | self._meta)
         await self._exchange.send_event(message)
 
     def _look_at_tasks(self) -> None:
@@ -75,7 +83,7 @@ class Stream:
             if task_id not in self._finished:
                 self._listener.tell("task", task_id)
 
-    async def _tell(self, kind: str, subject: str) -> None:
+    async def tell(self, kind: str, subject: str) -> None:
         caller = self._listener.identity.caller
         if kind == "list":
             await self.send(f"{subject}/list_changed", {})
@@ -87,7 +95,7 @@ class Stream:
                 await self._tell_task(await lanes.query(actions.get, caller, subject))
 
     async def _tell_task(self, run: Run) -> None:
-        task = views.detail(run, self._client)
+        task = views.detail(run, self._exchange.client)
         standing = [task["status"], task.get("statusMessage"), list(task.get("inputRequests", ()))]
         if self._told.get(run.id) != (mark := hash(wire.encode(standing))):
             self._told[run.id] = mark

@@ -16,13 +16,14 @@ from apps.engine import failures
 from apps.engine.execution import Execution
 from apps.engine.stops import Abandoned, Misuse, Released, Stop
 from apps.engine.values import Codec
-from apps.runs import doubt, faults, leases, transitions
+from apps.runs import doubt, faults, leases, transitions, usage
 from apps.runs.leases import LeaseLost
 from apps.runs.models import Entry
 from apps.runs.states import Awaiting, Kind, State, Status
 from apps.runtime import clock, connections
 from apps.runtime.scrubbing import scrub
 from apps.runtime.storage import Stored
+from apps.traffic.signals import Health
 
 FIRST_BACK_OFF = timedelta(milliseconds=500)
 LONGEST_BACK_OFF = timedelta(minutes=10)
@@ -195,6 +196,7 @@ class Attempt:
             return
         execution, entry = self._execution, copy.copy(self._entry)
         execution.timed_out = True
+        usage.count(execution.run, Health.TIMEOUT)
         message = f"{entry.name!r} of {execution.run.name} timed out after {seconds:g} s"
         if self._may_have_acted:
             message += ", and may still have taken effect"

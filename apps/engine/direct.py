@@ -11,6 +11,7 @@ from apps.engine.calls import Call, handles_in
 from apps.engine.context import ReadOnlyContext
 from apps.protocol.wire import JsonObject
 from apps.runtime import canonical, connections, lanes
+from apps.traffic.signals import Health
 
 
 async def call(call: Call) -> JsonObject:
@@ -77,4 +78,5 @@ async def _within(
         if not limit.expired():
             raise
         context.timed_out = True
+        context.link.signals = {*context.link.signals, Health.TIMEOUT.value}
         raise ToolError(f"{context.operation.name} timed out after {seconds:g} s.") from None

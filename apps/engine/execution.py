@@ -64,7 +64,8 @@ class Execution:
 
     @property
     def deserted(self) -> bool:
-        return self.link.gone and not self.run.detached
+        heeded = self.link.pauses_run or self.operation.options.read_only
+        return self.link.gone and heeded and not self.run.detached
 
     @property
     def should_stop(self) -> bool:

@@ -37,10 +37,11 @@ def to_request(question: Question) -> tuple[Kind, JsonObject]:
         case Ask(message, type() as model) if issubclass(model, BaseModel):
             schema, secret = _form_of(model)
             return Kind.ASK, {**_elicitation(message, schema), "secret": secret}
-        case Sample(messages, max_tokens, system):
+        case Sample(messages, max_tokens, system, context):
             if isinstance(messages, str):
                 messages = [{"role": "user", "content": replies.text(messages)}]
             params = {"messages": messages, "maxTokens": max_tokens, "systemPrompt": system}
+            params["includeContext"] = context
             request = {"method": "sampling/createMessage", "params": replies.without_none(params)}
             return Kind.SAMPLE, request
         case Roots():

@@ -1,5 +1,7 @@
 """The request that is waiting on a call, as the engine sees it."""
 
+from collections.abc import Set
+
 from apps.protocol.requests import LogLevel
 
 
@@ -7,6 +9,8 @@ class Link:
     """This one leads nowhere, as in the background. The endpoint's leads to a client."""
 
     gone = False
+    signals: Set[str] = frozenset()  # To be counted with the request.
+    pauses_run = True  # Whether a run that writes starts no new step once this is gone.
     progressed_at = 0.0  # When progress last went out, by `time.monotonic`.
 
     def progress(self, progress: float, total: float | None, message: str | None) -> None:

@@ -42,12 +42,15 @@ def present(visit: Visit, run: Run) -> JsonObject:
     elif run.finished:
         result = _noting_repeat(visit, outcomes.deliver(Outcome(run.result, run.error)))
     else:
-        in_doubt = run.status == Status.IN_DOUBT
-        meta[STATUS_KEY] = "in_doubt" if in_doubt else "pending"
-        message = _in_doubt(run) if in_doubt else _pending(run)
-        outcome = outcomes.of_message(message, run.method, INTERNAL_ERROR)
-        result = _noting_repeat(visit, outcomes.deliver(outcome))
+        result = _noting_repeat(visit, unfinished(run))
     return {**result, "_meta": {**result.get("_meta", {}), **meta}}
+
+
+def unfinished(run: Run) -> JsonObject:
+    in_doubt = run.status == Status.IN_DOUBT
+    message = _in_doubt(run) if in_doubt else _pending(run)
+    result = outcomes.deliver(outcomes.of_message(message, run.method, INTERNAL_ERROR))
+    return {**result, "_meta": {RUN_KEY: run.id, STATUS_KEY: "in_doubt" if in_doubt else "pending"}}
 
 
 def _input_required(visit: Visit, run: Run) -> JsonObject:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
+from contextlib import suppress
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -17,6 +18,7 @@ from apps.events import bus
 from apps.runs import transitions
 from apps.runtime import clock, connections, loop, sealing
 from apps.runtime.ticker import Ticker
+from apps.traffic import buckets, policy
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -27,6 +29,7 @@ class Engine:
         self.runner = runner
         self._tickers: list[Ticker] = []
         self._has_keys = False
+        self._flusher = buckets.Flusher()
         self._deadline: float | None = None
 
     @classmethod
@@ -48,6 +51,7 @@ class Engine:
             Ticker("watch", changes.POLL_INTERVAL, self._keep_in_step).start(),
             Ticker("keeper", keeper.INTERVAL, keeper.tick).start(),
             Ticker("sweeper", sweeper.INTERVAL, sweeper.Sweeper(self.runner).tick).start(),
+            Ticker("counters", buckets.FLUSH_INTERVAL, self._flusher.flush).start(),
         ]
 
     def drain(self) -> float:
@@ -62,9 +66,13 @@ class Engine:
             logger.warning("Stopping with steps unfinished in %s.", sorted(keeper.live_run_ids()))
         for ticker in self._tickers:
             ticker.stop()
+        with suppress(*connections.DATABASE_AWAY):
+            connections.drop_if_dead()
+            self._flusher.flush()
 
     def _keep_in_step(self) -> None:
         changes.poll()
+        policy.load()
         clock.synchronize()
         if not self._has_keys:
             self._has_keys = bool(sealing.load_keys())

@@ -18,6 +18,10 @@ LIFETIME = timedelta(minutes=15)
 MAX_LENGTH = 1024
 
 
+class RefusedState(ProtocolError):
+    pass
+
+
 class Pointer(NamedTuple):
     run_id: str
     round: int
@@ -35,12 +39,12 @@ def read(call: Call, digest: str) -> Pointer:
     if binding != _binding(call, digest):
         raise invalid()
     if clock.timestamp() > expires:
-        raise ProtocolError("The requestState has expired. Make the call again without it.")
+        raise RefusedState("The requestState has expired. Make the call again without it.")
     return Pointer(run_id, seen_round)
 
 
 def invalid() -> ProtocolError:
-    return ProtocolError(
+    return RefusedState(
         "The requestState is not valid for this caller, name and arguments. Send it back "
         "unchanged with the original call, or make the call again without it."
     )

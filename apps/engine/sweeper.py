@@ -9,6 +9,7 @@ from apps.runs.leases import HEARTBEAT, LEASE
 from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock, connections
+from apps.traffic import buckets
 from apps.workspaces import upkeep
 
 INTERVAL = 0.25
@@ -60,4 +61,4 @@ class Sweeper:
 
 
 def purge_batch() -> int:
-    return retention.purge_batch() + upkeep.purge_batch()
+    return retention.purge_batch() + upkeep.purge_batch() + buckets.tidy_batch()

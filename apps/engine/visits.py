@@ -117,7 +117,8 @@ def _answer(visit: Visit) -> Run:
         run, visit.problems = receipt.run, receipt.problems
         if receipt.accepted or run.awaiting == Awaiting.INPUT:
             return run
-    admission.count_duplicate(run, "resent answer")
+    if call.responses:
+        admission.count_duplicate(run, "resent answer")
     return run
 
 

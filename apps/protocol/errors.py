@@ -1,11 +1,10 @@
 """JSON-RPC errors, each with the HTTP status that carries it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-
-from apps.protocol.versions import SUPPORTED
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -78,9 +77,10 @@ def unknown_method(method: str) -> ProtocolError:
     return ProtocolError(f"Method not found: {quote(method)}.", code=METHOD_NOT_FOUND)
 
 
-def unsupported_version(requested: str) -> ProtocolError:
+def unsupported_version(requested: str, supported: Sequence[str], reason: str) -> ProtocolError:
+    sentences = [f"Unsupported protocol version {quote(requested)}.", reason]
     return ProtocolError(
-        f"Unsupported protocol version {quote(requested)}. Supported: {', '.join(SUPPORTED)}.",
+        " ".join(filter(None, [*sentences, f"Supported: {', '.join(supported) or 'none'}."])),
         code=UNSUPPORTED_VERSION,
-        data={"supported": SUPPORTED, "requested": requested[:QUOTE_LIMIT]},
+        data={"supported": supported, "requested": requested[:QUOTE_LIMIT]},
     )

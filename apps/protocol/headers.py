@@ -38,38 +38,50 @@ def collect(pairs: list[tuple[bytes, bytes]]) -> Headers:
     return {name: b", ".join(dict.fromkeys(values)) for name, values in repeats.items()}
 
 
-def check_request(headers: Headers, request: Request) -> None:
-    version = request.client.protocol_version
+def check_version(headers: Headers, version: str) -> None:
     if headers.get(b"mcp-protocol-version") != version.encode():
-        _compare(headers, "MCP-Protocol-Version", version, encoded=False)
-    if version not in versions.SUPPORTED:
-        raise errors.unsupported_version(version)
+        _compare(headers, "MCP-Protocol-Version", version, required=True, encoded=False)
+
+
+def check_request(headers: Headers, request: Request, *, required: bool = True) -> None:
+    """Older revisions need not send these, but what they do send must still be true."""
     if headers.get(b"mcp-method") != request.method.encode():
-        _compare(headers, "Mcp-Method", request.method, encoded=False)
+        _compare(headers, "Mcp-Method", request.method, required=required, encoded=False)
     if source := _NAMED_BY.get(request.method):
         name = getattr(request.params, source[0])
         if name is None:
             raise errors.malformed(f"{request.method} needs params.{source[1]}.")
         sent = headers.get(b"mcp-name")
         if sent != name.encode() or not name.isidentifier() or not name.isascii():
-            _compare(headers, "Mcp-Name", name)
+            _compare(headers, "Mcp-Name", name, required=required)
 
 
 def check_arguments(
-    headers: Headers, mirrored: Mapping[str, Iterable[str]], arguments: JsonObject
+    headers: Headers,
+    mirrored: Mapping[str, Iterable[str]],
+    arguments: JsonObject,
+    *,
+    required: bool = True,
 ) -> None:
     """`mirrored` maps each x-mcp-header name to the path of its argument."""
     for name, path in mirrored.items():
         value: Json = arguments
         for key in path:
             value = value.get(key) if isinstance(value, dict) else None
-        _compare(headers, f"Mcp-Param-{name}", None if isinstance(value, dict | list) else value)
+        _compare(
+            headers,
+            f"Mcp-Param-{name}",
+            None if isinstance(value, dict | list) else value,
+            required=required,
+        )
 
 
-def _compare(headers: Headers, name: str, expected: Json, *, encoded: bool = True) -> None:
+def _compare(
+    headers: Headers, name: str, expected: Json, *, required: bool, encoded: bool = True
+) -> None:
     sent = headers.get(name.lower().encode())
     if sent is None:
-        if expected is not None:
+        if required and expected is not None:
             raise _mismatch(f"the {name} header is missing")
         return
     text = _read(name, sent.strip(b" \t"), encoded=encoded)

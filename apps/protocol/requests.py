@@ -79,7 +79,6 @@ class Params(Struct, rename="camel"):
     argument: PartialArgument | None = None
     context: CompletionContext | None = None
     notifications: Filter | None = None
-    protocol_version: str | None = None
 
 
 class Request(Struct):
@@ -103,7 +102,7 @@ def read_envelope(body: bytes) -> Envelope:
     except msgspec.ValidationError as error:
         raise _wrong_shape(body, error) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise _not_json(body, error) from None
+        raise not_json(body, error) from None
 
 
 def salvage_id(body: bytes) -> RequestId | None:
@@ -125,8 +124,6 @@ def read_params(envelope: Envelope) -> Params:
 def read_request(request_id: RequestId, method: str, params: Params) -> Request:
     meta = params.meta
     if meta is None or meta.version is None or meta.capabilities is None:
-        if method == "initialize" and params.protocol_version:
-            raise errors.unsupported_version(params.protocol_version)
         missing = "protocolVersion" if not meta or meta.version is None else "clientCapabilities"
         raise errors.malformed(f'params._meta must hold "{_RESERVED}{missing}".')
     info = meta.info or _ANONYMOUS
@@ -134,7 +131,7 @@ def read_request(request_id: RequestId, method: str, params: Params) -> Request:
     return Request(request_id, method, params, meta, client)
 
 
-def _not_json(body: bytes, error: Exception) -> ProtocolError:
+def not_json(body: bytes, error: Exception) -> ProtocolError:
     message = f"The body is not valid JSON: {wire.explain(error, body)}."
     return ProtocolError(message, code=errors.PARSE_ERROR)
 
@@ -144,7 +141,7 @@ def _wrong_shape(body: bytes, error: Exception) -> ProtocolError:
     try:
         msgspec.json.decode(body, type=Raw)
     except msgspec.DecodeError as broken:
-        return _not_json(body, broken)
+        return not_json(body, broken)
     if body.lstrip().startswith(b"["):
         return errors.refused(400, "Batches are not supported: send one request in each POST.")
     return errors.refused(400, f"The body is not a JSON-RPC 2.0 request: {error}.")

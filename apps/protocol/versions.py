@@ -1,7 +1,8 @@
 """Revisions of the protocol, and the names that it reserves."""
 
 LATEST = "2026-07-28"
-SUPPORTED = (LATEST,)
+# Those that begin with a handshake, the newest first.
+OLD = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 
 TASKS = "io.modelcontextprotocol/tasks"
 SERVER_INFO = "io.modelcontextprotocol/serverInfo"

@@ -9,11 +9,12 @@ from django.db.models import F
 from apps.access import audit
 from apps.authoring import ToolError
 from apps.protocol.errors import quote, unavailable
-from apps.runs import transitions
+from apps.runs import transitions, usage
 from apps.runs.models import IdempotencyKey, Run
 from apps.runs.states import KeySource
 from apps.runtime import clock, commits, statements
 from apps.runtime.statements import Exists
+from apps.traffic.signals import Health
 
 # A model that never got the answer is likely to ask again, even much later.
 UNDELIVERED_WINDOW = timedelta(hours=24)
@@ -51,6 +52,7 @@ def admit(run: Run, keys: Sequence[IdempotencyKey]) -> IdempotencyKey | None:
 
 def count_duplicate(run: Run, how: str) -> None:
     Run.objects.filter(pk=run.pk).update(duplicates=F("duplicates") + 1)
+    usage.count(run, Health.DUPLICATE_PREVENTED)
     if run.duplicates < MAX_AUDITED_DUPLICATES:
         audit.record("run.repeated", run.id, by=run.user.username, team=run.team, how=str(how))
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from apps.protocol.wire import JsonObject
-from apps.runs import lookup, responses, sweeping, transitions
+from apps.runs import lookup, responses, sweeping, transitions, usage
 from apps.runs.models import Entry, Run
 from apps.runs.states import Awaiting, Kind, State, Status
+from apps.traffic.signals import Health
 
 
 @dataclass
@@ -70,3 +71,5 @@ def _apply(question: Entry, response: object, receipt: Receipt) -> None:
     else:
         question.save()
         receipt.accepted = True
+        if question.state == State.DECLINED:
+            usage.count(receipt.run, Health.QUESTION_DECLINED)

@@ -40,8 +40,11 @@ _SHAPES: dict[str, type] = {Kind.SAMPLE: _Sampled, Kind.ROOTS: _Roots}
 
 
 def read(question: Entry, response: Json) -> tuple[State, Stored]:
+    # Only a form has a way to say no, so the other requests borrow it.
+    says_no = isinstance(response, dict) and response.get("action") in ("decline", "cancel")
+    shape = _Elicited if says_no else _SHAPES.get(question.kind, _Elicited)
     try:
-        shaped: object = msgspec.convert(response, _SHAPES.get(question.kind, _Elicited))
+        shaped: object = msgspec.convert(response, shape)
     except msgspec.ValidationError as error:
         raise malformed(f"inputResponses[{quote(question.name)}] is not valid: {error}.") from None
     if not isinstance(shaped, _Elicited):

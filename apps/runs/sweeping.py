@@ -3,10 +3,11 @@
 import logging
 from contextlib import suppress
 
-from apps.runs import doubt, leases, transitions
+from apps.runs import doubt, leases, transitions, usage
 from apps.runs.models import Run
 from apps.runs.states import Awaiting, State, Status
 from apps.runtime import clock
+from apps.traffic.signals import Health
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -28,6 +29,8 @@ def end_wait_if_due(run: Run) -> None:
         message = "The call was dropped by its caller, and not retried in time."
         transitions.move(run, Status.EXPIRED, **transitions.failure(run, message))
         return
+    if run.awaiting == Awaiting.INPUT:
+        usage.count(run, Health.QUESTION_ABANDONED)
     transitions.close_waits(run, State.DONE if run.awaiting == Awaiting.TIMER else State.EXPIRED)
     transitions.move(run, Status.QUEUED)
 

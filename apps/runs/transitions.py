@@ -13,13 +13,16 @@ from apps.events import bus
 from apps.protocol import replies
 from apps.protocol.errors import INTERNAL_ERROR, ProtocolError
 from apps.protocol.versions import CALL_TOOL
+from apps.runs import usage
 from apps.runs.models import Entry, Run
 from apps.runs.states import FINISHED, NEXT, State, Status
 from apps.runtime import clock
 from apps.runtime.connections import is_outage
+from apps.traffic.signals import Health
 
 # After this long, the sweeper assumes that a queued run's doorbell was lost.
 DOORBELL_GRACE = timedelta(seconds=1)
+_MOST_ROUNDS_COUNTED = 10
 
 # Sent, inside the transaction, with `run` and the `state` that its open waits were given.
 waits_closed = Signal()
@@ -72,6 +75,8 @@ def move(run: Run, status: Status, *, ring: bool = True, **changes: Any) -> None
 
 def announce(run: Run, *, ring: bool = True) -> None:
     bus.publish(topic(run.id))
+    if run.round and run.finished:
+        usage.count(run, Health.ROUNDS, str(min(run.round, _MOST_ROUNDS_COUNTED)))
     if ring and run.status == Status.QUEUED:
         wake(run)
 

@@ -26,6 +26,12 @@ def commit(write: Write) -> bool:
     return _execute([write])[0] if applied is None else applied
 
 
+def commit_all(writes: Sequence[Write]) -> None:
+    """Many writes of one caller, in one transaction."""
+    if writes:
+        _execute(writes)
+
+
 def _commit_group(writes: Sequence[Write]) -> Sequence[bool | None]:
     """None tells a writer that its group was rolled back, and that it should go alone."""
     try:

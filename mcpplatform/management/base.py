@@ -1,4 +1,7 @@
+import argparse
 import fcntl
+import re
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +10,9 @@ from django.db import connection
 
 from apps.access.errors import InvalidChange, NotAllowed
 from apps.endpoint import health
+from apps.runtime import clock
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 class PlatformCommand(BaseCommand):
@@ -43,3 +49,15 @@ def _migrate_sqlite() -> None:
 def add_tools_option(parser: Any) -> None:
     # Listed for --help. The command line takes it before settings load.
     parser.add_argument("--tools", metavar="FILE_OR_MODULE", help="toolsets to load; repeatable")
+
+
+def moment(text: str) -> datetime:
+    if match := re.fullmatch(r"(\d{1,6}) ?([smhd])", text.strip()):
+        return clock.now() + timedelta(**{_UNITS[match[2]]: int(match[1])})
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            "expected a span (90d, 12h) or a date (2030-01-31)"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

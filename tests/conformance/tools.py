@@ -5,7 +5,7 @@ import io
 import struct
 import wave
 import zlib
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel
 
@@ -219,6 +219,54 @@ def test_input_required_result_capabilities(flow: Workflow) -> str:
     }
     answers = flow.ask_all(**{k: v for k, v in possible.items() if flow.client.supports(k)})
     return f"Got {len(answers)} answers."
+
+
+@suite.tool(read_only=True)
+def test_sampling(flow: Workflow, prompt: str) -> str:
+    """Passes a prompt to the client's model."""
+    return f"LLM response: {flow.sample('reply', prompt, max_tokens=100)['content']['text']}"
+
+
+class Account(BaseModel):
+    username: str
+    email: str
+
+
+@suite.tool(read_only=True)
+def test_elicitation(flow: Workflow, message: str) -> str:
+    """Asks for an account."""
+    return f"User response: {flow.ask('account', message, Account)}"
+
+
+class Profile(BaseModel):
+    name: str = "John Doe"
+    age: int = 30
+    score: float = 95.5
+    status: Literal["active", "inactive", "pending"] = "active"
+    verified: bool = True
+
+
+@suite.tool(read_only=True)
+def test_elicitation_sep1034_defaults(flow: Workflow) -> str:
+    """Asks with a default for every field."""
+    return f"Elicitation completed: {flow.ask('profile', 'Check your profile', Profile)}"
+
+
+@suite.tool(read_only=True)
+def test_elicitation_sep1330_enums(flow: Workflow) -> str:
+    """Asks with every kind of choice."""
+    plain = {"type": "string", "enum": [f"option{n}" for n in (1, 2, 3)]}
+    titled = [{"const": f"value{n}", "title": f"Choice {n}"} for n in (1, 2, 3)]
+    named = {"enum": ["opt1", "opt2", "opt3"], "enumNames": ["One", "Two", "Three"]}
+    fields = {
+        "untitledSingle": plain,
+        "titledSingle": {"type": "string", "oneOf": titled},
+        "legacyEnum": {"type": "string", **named},
+        "untitledMulti": {"type": "array", "items": plain},
+        "titledMulti": {"type": "array", "items": {"anyOf": titled}},
+    }
+    answer = flow.ask("choices", "Choose", {"type": "object", "properties": fields})
+    return f"Elicitation completed: {answer}"
 
 
 @suite.tool(read_only=True)

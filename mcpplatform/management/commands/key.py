@@ -1,16 +1,10 @@
-import argparse
-import re
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.core.management import CommandParser
 
 from apps.access import keys, people
 from apps.access.models import Key, Scope
-from apps.runtime import clock
-from mcpplatform.management.base import PlatformCommand
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+from mcpplatform.management.base import PlatformCommand, moment
 
 
 class Command(PlatformCommand):
@@ -21,7 +15,7 @@ class Command(PlatformCommand):
         create = actions.add_parser("create", help="print a new key, this once")
         create.add_argument("user")
         create.add_argument("--scope", action="append", choices=Scope.values, help="default: mcp")
-        create.add_argument("--expires", type=_moment, help="such as 90d, 12h or 2030-01-31")
+        create.add_argument("--expires", type=moment, help="such as 90d, 12h or 2030-01-31")
         create.add_argument("--label", default="", help="what the key is for")
         actions.add_parser("revoke").add_argument("key", metavar="KEY_OR_PREFIX")
         actions.add_parser("list").add_argument("user", nargs="?")
@@ -44,15 +38,3 @@ class Command(PlatformCommand):
             standing = "revoked" if key.revoked_at else expiry
             columns = [key.prefix, key.user.username, ",".join(key.scopes), standing, key.label]
             self.stdout.write("\t".join(columns))
-
-
-def _moment(text: str) -> datetime:
-    if match := re.fullmatch(r"(\d{1,6}) ?([smhd])", text.strip()):
-        return clock.now() + timedelta(**{_UNITS[match[2]]: int(match[1])})
-    try:
-        moment = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            "expected a span (90d, 12h) or a date (2030-01-31)"
-        ) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -1,0 +1,142 @@
+"""Questions as requests from the server. The reply goes to the database, through any instance."""
+
+import asyncio
+import re
+import time
+from contextlib import suppress
+
+from apps.authoring import Caller
+from apps.endpoint import methods, tally
+from apps.endpoint.exchange import Exchange
+from apps.endpoint.legacy import shapes
+from apps.endpoint.subscriptions import KEEP_ALIVE
+from apps.engine import presenting
+from apps.engine.execution import draining
+from apps.events import bus
+from apps.protocol import errors, replies, versions, wire
+from apps.protocol.errors import ProtocolError
+from apps.protocol.requests import Request
+from apps.protocol.wire import Json, JsonObject
+from apps.runs import answers, cancelling, lookup, questions, transitions
+from apps.runs.models import RUN_ID, Entry, Run
+from apps.runs.states import State
+from apps.runtime import connections, lanes
+
+# Shorter than a request state's life. A later reply still counts, but finds no request waiting.
+PATIENCE = 600.0
+POLL_INTERVAL = 0.5
+MAX_TRIES = 10
+
+_DISMISSED = {"action": "cancel"}
+_read_id = re.compile(rf"({RUN_ID})/(\d{{1,9}})/\d{{1,9}}/(.+)").fullmatch
+
+
+async def converse(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    """Play the part of a 2026 client, which retries until the result is complete."""
+    while True:
+        try:
+            result = await methods.handler(request.method)(exchange, caller, request)
+        except ProtocolError as error:
+            if error.code != errors.MISSING_CAPABILITY or request.method != versions.CALL_TOOL:
+                raise
+            return replies.tool_error(f"{error} This client does not, so tell the user.")
+        if result.get("resultType") != "input_required":
+            return result
+        tally.use_questions(exchange, result)
+        if unanswered := await Round(exchange, caller, result["_meta"][presenting.RUN_KEY]).ask():
+            return presenting.unfinished(unanswered)
+        request.params.request_state = result["requestState"]
+        request.params.input_responses = None
+
+
+class Round:
+    def __init__(self, exchange: Exchange, caller: Caller, run_id: str) -> None:
+        self._exchange = exchange
+        self._caller = caller
+        self._run_id = run_id
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._sent: set[str] = set()
+
+    async def ask(self) -> Run | None:
+        """Returns the run if it had to be left waiting."""
+        topic = transitions.topic(self._run_id)
+        bus.subscribe(topic, self._on_event)
+        try:
+            await self._exchange.finish_notifying()
+            return await self._until_answered()
+        except asyncio.CancelledError:
+            if self._exchange.pauses_run:  # The client cancelled, as opposed to hanging up.
+                lanes.platform.submit(self._withdraw)
+            raise
+        finally:
+            bus.unsubscribe(topic, self._on_event)
+
+    async def _until_answered(self) -> Run | None:
+        began = spoke_at = time.monotonic()
+        run = await lanes.query(lookup.find, self._caller, self._run_id)
+        asked_round = run and run.round
+        while run and run.questions and run.round == asked_round:
+            for question in run.questions:
+                await self._send(question)
+            if draining.is_set() or time.monotonic() - began > PATIENCE:
+                return run
+            if time.monotonic() - spoke_at > KEEP_ALIVE:
+                spoke_at = time.monotonic()
+                await self._exchange.send_event(None)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), POLL_INTERVAL)
+            self._changed.clear()
+            with suppress(ProtocolError, *connections.DATABASE_AWAY):
+                run = await lanes.query(lookup.find, self._caller, self._run_id)
+        return None
+
+    async def _send(self, question: Entry) -> None:
+        request_id = f"{self._run_id}/{question.round}/{question.attempt}/{question.name}"
+        if request_id not in self._sent:
+            self._sent.add(request_id)
+            version = self._exchange.client.protocol_version
+            asked = shapes.question(questions.as_request(question), version)
+            await self._exchange.send_event(
+                wire.encode({"jsonrpc": "2.0", "id": request_id, **asked})
+            )
+
+    def _on_event(self, _: Json) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _withdraw(self) -> None:
+        run = lookup.find(self._caller, self._run_id)
+        if run and run.questions and not run.detached:
+            cancelling.cancel(run.id, by=self._caller.username)
+
+
+def accept_reply(caller: Caller, request_id: Json, result: Json) -> None:
+    """`result` is None where the client sent an error. The held request then resumes the run."""
+    named = _read_id(request_id) if isinstance(request_id, str) else None
+    if named is None or lookup.find(caller, named[1]) is None:
+        raise errors.refused(400, "This server is not waiting for a reply with that id.")
+    run_id, seen_round, name = named[1], int(named[2]), named[3]
+
+    def record(response: Json) -> answers.Receipt:
+        return answers.record(run_id, {name: response}, seen_round=seen_round, inline=True)
+
+    try:
+        problem = record(_DISMISSED if result is None else result).problems.get(name)
+    except ProtocolError:
+        record(_DISMISSED)
+        raise
+    if problem and not _ask_again(run_id, name, problem):
+        record(_DISMISSED)
+
+
+def _ask_again(run_id: str, name: str, problem: str) -> bool:
+    with transitions.locked(run_id) as run:
+        question = Entry.objects.filter(run=run, name=name, state=State.WAITING).first()
+        if question is None or question.attempt >= MAX_TRIES:
+            return False
+        question.attempt += 1
+        question.request["problem"] = problem
+        question.save()
+        transitions.announce(run)
+    return True

@@ -1,0 +1,52 @@
+"""Exchanges with an old client: a whole HTTP request, or one message that shares another's."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from apps.endpoint.exchange import Exchange, HeaderList
+from apps.endpoint.legacy import shapes
+
+Sink = Callable[[bytes], Awaitable[object]]
+
+
+def adopt(exchange: Exchange) -> None:
+    exchange.reword = lambda problem: shapes.error(problem, exchange.method, admitted=False)
+    exchange.is_old = True
+    # These revisions say that a dropped connection is not a cancellation.
+    exchange.pauses_run = False
+
+
+def admit(exchange: Exchange) -> None:
+    """The transport is satisfied, so what goes wrong from here on is an ordinary answer."""
+    exchange.reword = lambda problem: shapes.error(problem, exchange.method, admitted=True)
+
+
+class Part(Exchange):
+    """One message of a batch, or of HTTP+SSE. What it says goes to sinks, not to a response."""
+
+    def __init__(self, whole: Exchange, aside: Sink, final: Sink) -> None:
+        super().__init__(whole.scope, _never, _nowhere)
+        self.headers = {**whole.headers, b"accept": b"*/*"}
+        self.caller, self.client, self.transport = whole.caller, whole.client, whole.transport
+        self.signals = whole.signals
+        self._aside, self._final = aside, final
+        adopt(self)
+
+    async def respond(self, status: int, body: bytes = b"", more: HeaderList = ()) -> None:
+        self.closed = True
+        await self.finish_notifying()
+        if body:
+            await self._final(body)
+
+    async def send_event(self, message: bytes | None, *, last: bool = False) -> None:
+        if message is not None:
+            await self._aside(message)
+
+
+async def _never() -> dict[str, Any]:
+    return await asyncio.Future()
+
+
+async def _nowhere(_message: dict[str, Any]) -> None:
+    pass

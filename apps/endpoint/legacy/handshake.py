@@ -1,0 +1,112 @@
+"""`initialize`, and the small methods that belong to a session."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+from django.conf import settings
+
+from apps.authoring import Client
+from apps.catalog import registry
+from apps.endpoint import tally
+from apps.endpoint.exchange import Exchange
+from apps.endpoint.legacy import sessions, shapes
+from apps.endpoint.legacy.models import SessionState
+from apps.endpoint.legacy.sessions import Session
+from apps.endpoint.listing import CAPABILITIES
+from apps.endpoint.subscriptions import MAX_SUBJECTS
+from apps.protocol import versions
+from apps.protocol.errors import ProtocolError, malformed, quote
+from apps.protocol.requests import Envelope, Implementation, LogLevel
+from apps.protocol.wire import JsonObject
+from apps.runtime import lanes
+from apps.traffic import policy
+from apps.traffic.counters import MAX_TEXT
+from apps.traffic.signals import Feature
+
+T = TypeVar("T")
+SessionMethod: TypeAlias = Callable[[Exchange, Session, Envelope], Awaitable[None]]
+
+
+class _Greeting(msgspec.Struct, rename="camel"):
+    protocol_version: str
+    capabilities: JsonObject | None = None
+    client_info: Implementation | None = None
+
+
+class _Level(msgspec.Struct):
+    level: LogLevel
+
+
+class _Subject(msgspec.Struct):
+    uri: str
+
+
+def negotiate(exchange: Exchange, envelope: Envelope) -> JsonObject:
+    """Sets `exchange.client` to what was agreed, and returns the result of `initialize`."""
+    assert exchange.caller
+    greeting = read(envelope, _Greeting)
+    info, version = greeting.client_info or Implementation(), greeting.protocol_version
+    if version not in versions.OLD:
+        # The client is offered the newest that has a handshake, and decides whether to stay.
+        offered = policy.offered(exchange.caller, info.name[:MAX_TEXT])
+        version = next((each for each in offered if each in versions.OLD), versions.OLD[0])
+    declared = Client(version, "", "", greeting.capabilities or {})
+    possible = ["sampling", "roots", *(["elicitation"] if version >= shapes.ELICITATION else [])]
+    capabilities: JsonObject = {name: {} for name in possible if declared.supports(name)}
+    exchange.client = Client(version, info.name[:MAX_TEXT], info.version[:MAX_TEXT], capabilities)
+    tally.use(exchange, [Feature.HANDSHAKE])
+    tally.enforce(exchange, version)
+    served = {name: value for name, value in CAPABILITIES.items() if name != "extensions"}
+    return {
+        "protocolVersion": version,
+        "capabilities": served,
+        "serverInfo": settings.MCP_SERVER_INFO,
+    }
+
+
+def read(envelope: Envelope, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(envelope.params, type=shape)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise malformed(f"Invalid params: {error}.") from None
+
+
+async def _ping(*_: Any) -> None:
+    pass
+
+
+async def _set_level(_exchange: Exchange, session: Session, envelope: Envelope) -> None:
+    level = read(envelope, _Level).level
+    await lanes.query(sessions.change, session, lambda state: setattr(state, "log_level", level))
+
+
+async def _subscribe(exchange: Exchange, session: Session, envelope: Envelope) -> None:
+    uri = read(envelope, _Subject).uri
+    if not registry.current().resolve(versions.READ_RESOURCE, uri, exchange.caller):
+        message = f"Resource not found: {quote(uri)}."
+        raise ProtocolError(message, code=shapes.RESOURCE_NOT_FOUND, data={"uri": uri})
+
+    def add(state: SessionState) -> None:
+        state.uris = list(dict.fromkeys([*state.uris, uri]))
+        if len(state.uris) > MAX_SUBJECTS:
+            raise ProtocolError(f"A session can follow at most {MAX_SUBJECTS:,} resources.")
+
+    await lanes.query(sessions.change, session, add)
+
+
+async def _unsubscribe(_exchange: Exchange, session: Session, envelope: Envelope) -> None:
+    uri = read(envelope, _Subject).uri
+
+    def remove(state: SessionState) -> None:
+        state.uris = [each for each in state.uris if each != uri]
+
+    await lanes.query(sessions.change, session, remove)
+
+
+SESSION_METHODS: dict[str, SessionMethod] = {
+    "ping": _ping,
+    "logging/setLevel": _set_level,
+    "resources/subscribe": _subscribe,
+    "resources/unsubscribe": _unsubscribe,
+}

@@ -1,0 +1,141 @@
+"""One JSON-RPC message from an old client: a request, a notification or a reply."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from apps.authoring import Client
+from apps.endpoint import listing, tally
+from apps.endpoint.exchange import Exchange
+from apps.endpoint.legacy import asking, exchanges, handshake, shapes
+from apps.endpoint.legacy.sessions import Session
+from apps.events import bus
+from apps.protocol import errors, headers, requests, versions, wire
+from apps.protocol.requests import Envelope, Meta, Request, RequestId
+from apps.protocol.wire import Json, JsonObject
+from apps.runtime import lanes
+
+REPLY = "(reply)"
+SHARED_METHODS = {
+    *listing.LISTINGS,
+    versions.CALL_TOOL,
+    versions.GET_PROMPT,
+    versions.READ_RESOURCE,
+    "completion/complete",
+}
+NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
+# Until a client sets a level, these revisions leave the choice to the server.
+DEFAULT_LOG_LEVEL = "info"
+
+_counted = [REPLY, *handshake.SESSION_METHODS, *(f"notifications/{n}" for n in NOTIFICATIONS)]
+tally.known_methods.update({name: name for name in _counted})
+
+
+class Reply(msgspec.Struct):
+    jsonrpc: Literal["2.0"]
+    id: RequestId | None
+    result: JsonObject | None = None
+    error: JsonObject | None = None
+    method: UnsetType = UNSET
+
+
+class _Cancellation(msgspec.Struct, rename="camel"):
+    request_id: RequestId
+
+
+def read(exchange: Exchange, body: bytes) -> Envelope | Reply:
+    try:
+        return exchange.read_envelope(body)
+    except errors.ProtocolError as error:
+        if error.code == errors.INVALID_REQUEST and (reply := _as_reply(body)):
+            exchange.method, exchange.request_id = REPLY, None
+            return reply
+        raise
+
+
+async def serve(exchange: Exchange, session: Session, message: Envelope | Reply) -> None:
+    assert exchange.caller
+    if isinstance(message, Reply):
+        await lanes.query(asking.accept_reply, exchange.caller, message.id, message.result)
+    elif message.id is not UNSET:
+        exchange.request_id = message.id
+        exchanges.admit(exchange)
+        await respond(exchange, await _result(exchange, session, message, message.id))
+        return
+    elif message.method == "notifications/cancelled":
+        request_id = handshake.read(message, _Cancellation).request_id
+        bus.publish(_cancel_topic(session, request_id))
+    await exchange.respond(202)
+
+
+async def respond(exchange: Exchange, result: JsonObject) -> None:
+    exchange.outcome = tally.outcome_of(result)
+    shaped = shapes.result(result, exchange.client.protocol_version)
+    await exchange.respond(
+        200, wire.encode({"jsonrpc": "2.0", "id": exchange.request_id, "result": shaped})
+    )
+
+
+async def _result(
+    exchange: Exchange, session: Session, envelope: Envelope, request_id: RequestId
+) -> JsonObject:
+    assert exchange.caller
+    method = envelope.method
+    if feature := tally.FEATURE_OF_METHOD.get(method):
+        tally.use(exchange, [feature])
+    if session_method := handshake.SESSION_METHODS.get(method):
+        await session_method(exchange, session, envelope)
+        return {}
+    if method not in SHARED_METHODS:
+        raise errors.unknown_method(method)
+    params = requests.read_params(envelope)
+    exchange.meta = params.meta or Meta()
+    exchange.meta.log_level = session.state.log_level or DEFAULT_LOG_LEVEL  # type: ignore[assignment]
+    request = Request(request_id, method, params, exchange.meta, _as_reachable(exchange))
+    headers.check_request(exchange.headers, request, required=False)
+    exchange.cancel_on_disconnect()
+    with _cancellable(exchange, _cancel_topic(session, request_id)):
+        return await asking.converse(exchange, exchange.caller, request)
+
+
+def _as_reachable(exchange: Exchange) -> Client:
+    """A question needs a stream to travel on."""
+    if exchange.accepts(b"text/event-stream"):
+        return exchange.client
+    return msgspec.structs.replace(exchange.client, capabilities={})
+
+
+@contextmanager
+def _cancellable(exchange: Exchange, topic: str) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+
+    def cancel() -> None:
+        exchange.pauses_run = True
+        exchange.abandon()
+
+    def on_event(_: Json) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(cancel)
+
+    bus.subscribe(topic, on_event)
+    try:
+        yield
+    finally:
+        bus.unsubscribe(topic, on_event)
+
+
+def _cancel_topic(session: Session, request_id: Any) -> str:
+    return f"cancel:{session.id}:{errors.quote(request_id)}"
+
+
+def _as_reply(body: bytes) -> Reply | None:
+    with suppress(ValueError, errors.ProtocolError):
+        wire.check_depth(body)
+        reply = msgspec.json.decode(body, type=Reply)
+        if reply.result is not None or reply.error is not None:
+            return reply
+    return None

@@ -1,0 +1,80 @@
+"""Results, questions and errors in the shapes that each revision knows."""
+
+from functools import lru_cache
+
+from msgspec import Raw
+
+from apps.protocol import errors, replies, versions, wire
+from apps.protocol.errors import ProtocolError
+from apps.protocol.wire import JsonObject
+
+RESOURCE_NOT_FOUND = -32002
+
+# The revision in which each thing first appeared. Their names sort by date.
+AUDIO = ANNOTATIONS = BATCHES = "2025-03-26"
+STRUCTURE = ELICITATION = "2025-06-18"
+ELICITATION_MODES = "2025-11-25"
+
+_ONLY_IN_2026 = ("resultType", "ttlMs", "cacheScope")
+_LISTINGS = ("tools", "prompts", "resources", "resourceTemplates")
+# These stay HTTP failures. Any other status would be taken for one, and 404 for a lost session.
+_TRANSPORT_STATUSES = (401, 403, 413, 429, 503)
+
+
+def result(modern: JsonObject, version: str) -> JsonObject:
+    shaped = {name: value for name, value in modern.items() if name not in _ONLY_IN_2026}
+    if version >= STRUCTURE:
+        return shaped
+    structured = shaped.pop("structuredContent", None)
+    if "content" in shaped:
+        shaped["content"] = [_block(block, version) for block in shaped["content"]]
+        if structured is not None and not shaped["content"]:
+            shaped["content"] = [replies.text(wire.encode(structured).decode())]
+    if "messages" in shaped:
+        messages = shaped["messages"]
+        shaped["messages"] = [m | {"content": _block(m["content"], version)} for m in messages]
+    for listing in shaped.keys() & _LISTINGS:
+        shaped[listing] = [_entry(bytes(entry), version) for entry in shaped[listing]]
+    return shaped
+
+
+def question(modern: JsonObject, version: str) -> JsonObject:
+    if version >= ELICITATION_MODES:
+        return modern
+    return modern | {"params": {k: v for k, v in modern["params"].items() if k != "mode"}}
+
+
+def error(modern: ProtocolError, method: str, *, admitted: bool) -> ProtocolError:
+    code = modern.code
+    if code == errors.UNSUPPORTED_VERSION:
+        code = errors.INVALID_PARAMS
+    elif code in (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY):
+        code = errors.INVALID_REQUEST
+    elif (
+        method == versions.READ_RESOURCE and isinstance(modern.data, dict) and "uri" in modern.data
+    ):
+        code = RESOURCE_NOT_FOUND
+    in_transport = modern.status in _TRANSPORT_STATUSES or modern.code == errors.HEADER_MISMATCH
+    status = 200 if admitted and not in_transport else modern.status
+    return ProtocolError(str(modern), code=code, data=modern.data, status=status)
+
+
+def _block(block: JsonObject, version: str) -> JsonObject:
+    if block["type"] == "resource_link":
+        return replies.text(f"{block['name']}: {block['uri']}")
+    if block["type"] == "audio" and version < AUDIO:
+        sound = {"uri": "audio://result", "mimeType": block["mimeType"], "blob": block["data"]}
+        return {"type": "resource", "resource": sound}
+    return block
+
+
+@lru_cache(maxsize=8192)
+def _entry(listed: bytes, version: str) -> Raw:
+    entry = wire.decode(listed)
+    entry.pop("outputSchema", None)
+    title = entry.pop("title", None)
+    if version < ANNOTATIONS:
+        entry.pop("annotations", None)
+    elif title and "inputSchema" in entry:
+        entry["annotations"]["title"] = title
+    return Raw(wire.encode(entry))

@@ -1,0 +1,50 @@
+"""Seeing an exchange through: whatever happens, it is answered once and counted once."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+
+from apps.endpoint import credentials, tally
+from apps.endpoint.exchange import Exchange, HeaderList
+from apps.protocol import errors, replies
+from apps.protocol.errors import ProtocolError
+from apps.runs import faults
+from apps.runtime import connections
+
+logger = logging.getLogger("mcpplatform.endpoint")
+
+_HEADERS_BY_STATUS: dict[int, HeaderList] = {
+    401: credentials.CHALLENGE,
+    405: [(b"allow", b"POST")],
+    503: [(b"retry-after", b"1")],
+}
+
+
+async def see_through(exchange: Exchange, work: Awaitable[None]) -> None:
+    try:
+        await work
+    except asyncio.CancelledError:
+        if not exchange.gone:
+            raise
+        exchange.outcome = "cancelled"
+        await exchange.end_unanswered()
+    except Exception as error:
+        problem = _as_protocol_error(error, exchange)
+        tally.note_error(exchange, problem)
+        problem = exchange.reword(problem) if exchange.reword else problem
+        extra = _HEADERS_BY_STATUS.get(problem.status, ())
+        await exchange.respond(problem.status, replies.error(exchange.request_id, problem), extra)
+    finally:
+        exchange.close()
+        tally.count(exchange)
+
+
+def _as_protocol_error(error: Exception, exchange: Exchange) -> ProtocolError:
+    if isinstance(error, ProtocolError):
+        if error.code == errors.HEADER_MISMATCH and exchange.caller:
+            logger.warning("Refused a request of %r. %s", exchange.caller.username, error)
+        return error
+    if connections.is_outage(error):
+        return errors.unavailable("The database is unavailable.")
+    message = faults.apology("The request", faults.report(error, "endpoint"))
+    return ProtocolError(message, code=errors.INTERNAL_ERROR)

@@ -1,0 +1,24 @@
+"""Counting what happens to a run, under the same headings as the request that began it."""
+
+from apps.events import bus
+from apps.protocol.versions import READ_RESOURCE
+from apps.runs.models import Run
+from apps.traffic import counters
+from apps.traffic.counters import Dimensions
+from apps.traffic.signals import Health
+
+
+def count(run: Run, signal: Health, outcome: str = "") -> None:
+    key = Dimensions(
+        signal.value,
+        run.client["protocol_version"],
+        client_name=run.client["name"],
+        client_version=run.client["version"],
+        user_id=run.user_id,
+        team=run.team,
+        toolset=run.toolset,
+        tool="" if run.method == READ_RESOURCE else run.name,  # A caller can invent URIs.
+        method=run.method,
+        outcome=outcome,
+    )
+    bus.after_commit(lambda: counters.count(key))

@@ -1,0 +1,1 @@
+"""Who sends what, and whether it is still allowed."""

@@ -1,0 +1,7 @@
+from django.apps import AppConfig
+
+
+class TrafficConfig(AppConfig):
+    name = "apps.traffic"
+    label = "mcp_traffic"
+    verbose_name = "Traffic"

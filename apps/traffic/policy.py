@@ -1,0 +1,65 @@
+"""Whether a caller may use a revision or a feature right now. It reads only memory."""
+
+import hashlib
+from collections.abc import Collection
+from datetime import datetime
+
+from apps.authoring import Caller
+from apps.protocol import versions
+from apps.runtime import clock
+from apps.traffic.models import Rule
+from apps.traffic.signals import Feature
+
+Mode = Rule.Mode
+
+# The stored rules, as of the last `load`. None until the first.
+stored: dict[str, Rule] | None = None
+
+
+def load() -> None:
+    global stored
+    stored = Rule.objects.in_bulk()
+
+
+def default(subject: str) -> Rule:
+    return Rule(subject, Mode.REFUSE if subject == Feature.HTTP_SSE else Mode.ALLOW)
+
+
+def restriction(subject: str) -> Rule | None:
+    """The rule in force, unless that is simply to allow."""
+    rule = (stored or {}).get(subject) or (
+        default(subject) if subject == Feature.HTTP_SSE else None
+    )
+    return rule if rule and rule.mode != Mode.ALLOW else None
+
+
+def refuses(subject: str, caller: Caller, client_name: str) -> bool:
+    rule = restriction(subject)
+    return rule is not None and covers(rule, caller.user_id, caller.teams, client_name, clock.now())
+
+
+def covers(
+    rule: Rule, user_id: int, teams: Collection[str], client_name: str, at: datetime
+) -> bool:
+    if any(team in teams for team in rule.except_teams):
+        return False
+    if client_name.casefold() in (name.casefold() for name in rule.except_clients):
+        return False
+    if rule.mode == Mode.PERCENT:
+        return _percentile(rule.subject, user_id) < rule.percent
+    if rule.mode == Mode.WINDOW:
+        return bool(rule.starts_at and rule.ends_at and rule.starts_at <= at < rule.ends_at)
+    return rule.mode == Mode.REFUSE
+
+
+def offered(caller: Caller, client_name: str) -> list[str]:
+    """The revisions that this caller can use, newest first."""
+    needed_by_old = (Feature.HANDSHAKE, Feature.SESSION_ID)
+    has_old = not any(refuses(feature, caller, client_name) for feature in needed_by_old)
+    candidates = [versions.LATEST, *(versions.OLD if has_old else ())]
+    return [version for version in candidates if not refuses(version, caller, client_name)]
+
+
+def _percentile(subject: str, user_id: int) -> int:
+    """Fixed for each caller, so raising the percentage only ever adds callers."""
+    return int.from_bytes(hashlib.sha256(f"{subject}:{user_id}".encode()).digest()[:8]) % 100

@@ -1,0 +1,96 @@
+"""Reading the counts, as far as a person may see them."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.contrib.auth.models import User
+from django.db.models import Count, Max, Q, QuerySet, Sum
+from django.db.models.functions import TruncDay, TruncHour
+
+from apps.access.errors import InvalidChange
+from apps.access.models import Membership, Role
+from apps.protocol.wire import JsonObject
+from apps.runtime import clock
+from apps.traffic import signals
+from apps.traffic.buckets import TOTALS
+from apps.traffic.counters import Dimensions
+from apps.traffic.models import Bucket
+from apps.traffic.signals import Standing
+
+GROUPS = ("hour", "day", "caller", *(name for name in Dimensions._fields if name != "user_id"))
+
+
+class Use(NamedTuple):
+    """Of one revision or feature."""
+
+    subject: str
+    standing: Standing
+    requests: int
+    callers: int
+    last_seen: datetime | None
+
+
+def since(span: timedelta) -> datetime:
+    """From the start of that day, since old counts are kept by the day."""
+    return (clock.now() - span).replace(hour=0, minute=0, second=0, microsecond=0)
+
+
+def visible_to(user: User | None) -> QuerySet[Bucket]:
+    """One's own traffic, and for a team's admin its toolsets' and its members'. None sees all."""
+    if user is None or user.is_superuser:
+        return Bucket.objects.all()
+    led = Membership.objects.filter(user=user, role=Role.ADMIN)
+    teams = list(led.values_list("team__name", flat=True))
+    members = Membership.objects.filter(team__name__in=teams).values_list("user_id", flat=True)
+    return Bucket.objects.filter(Q(team__in=teams) | Q(user_id__in=[user.pk, *members]))
+
+
+def using(subject: str, buckets: QuerySet[Bucket]) -> QuerySet[Bucket]:
+    if subject in signals.REVISIONS:
+        return buckets.filter(signal=signals.REQUEST, protocol_version=subject)
+    return buckets.filter(signal=subject)
+
+
+def summarize(
+    buckets: QuerySet[Bucket], by: Sequence[str], limit: int | None = None
+) -> list[JsonObject]:
+    """Totals for each combination of `by`: in order of time if that is one, else the most first."""
+    if unknown := set(by) - set(GROUPS):
+        raise InvalidChange(f"Cannot group by {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
+    periods: dict[str, Any] = {"hour": TruncHour("start"), "day": TruncDay("start")}
+    periods = {name: period for name, period in periods.items() if name in by}
+    columns = ["user_id" if name == "caller" else name for name in by]
+    sums = {f"all_{name}": Sum(name) for name in TOTALS}
+    groups = buckets.annotate(**periods).values(*columns).annotate(**sums, last_seen=Max("start"))
+    rows = list(groups.order_by(*periods, "-all_count", *columns)[:limit])
+    return name_callers([{key.removeprefix("all_"): row[key] for key in row} for row in rows])
+
+
+def name_callers(rows: list[JsonObject]) -> list[JsonObject]:
+    if rows and "user_id" in rows[0]:
+        names = dict(
+            User.objects.filter(pk__in={row["user_id"] for row in rows}).values_list(
+                "id", "username"
+            )
+        )
+        for row in rows:
+            row["caller"] = names.get(row.pop("user_id"), "")
+    return rows
+
+
+def uses(buckets: QuerySet[Bucket]) -> list[Use]:
+    """Every revision and feature, with how much of `buckets` depends on it."""
+    known = ~Q(user_id=0)
+    totals = Sum("count"), Count("user_id", distinct=True, filter=known), Max("start")
+    found: dict[str, Sequence[Any]] = {}
+    for rows in (
+        buckets.filter(signal=signals.REQUEST).values_list("protocol_version"),
+        buckets.filter(signal__in=list(signals.FEATURES)).values_list("signal"),
+    ):
+        counted = rows.annotate(a=totals[0], b=totals[1], c=totals[2]).order_by()
+        found |= {row[0]: row[1:] for row in counted}
+    return [
+        Use(subject, standing, *found.get(subject, (0, 0, None)))
+        for subject, standing in signals.SUBJECTS.items()
+    ]

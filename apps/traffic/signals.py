@@ -1,0 +1,75 @@
+"""What is counted besides requests: features on their way out, and trouble that looks like none."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from apps.protocol import versions
+
+REQUEST = ""
+
+
+class Feature(StrEnum):
+    HANDSHAKE = "handshake"
+    SESSION_ID = "session_id"
+    GET_STREAM = "get_stream"
+    LAST_EVENT_ID = "last_event_id"
+    HTTP_SSE = "http_sse"
+    RESOURCES_SUBSCRIBE = "resources_subscribe"
+    LOGGING = "logging"
+    SAMPLING = "sampling"
+    ROOTS = "roots"
+    INCLUDE_CONTEXT = "include_context"
+    TASKS_RESULT = "tasks_result"
+    TASKS_LIST = "tasks_list"
+    DYNAMIC_REGISTRATION = "dynamic_registration"
+
+
+class Health(StrEnum):
+    HEADER_MISMATCH = "header_mismatch"
+    VERSION_ERROR = "version_error"
+    REFUSED_STATE = "refused_state"
+    ROUNDS = "rounds"  # A run that asked has ended. The outcome is its number of rounds.
+    QUESTION_DECLINED = "question_declined"
+    QUESTION_ABANDONED = "question_abandoned"
+    DUPLICATE_PREVENTED = "duplicate_prevented"
+    TIMEOUT = "timeout"
+
+
+class Standing(NamedTuple):
+    """By the specification's registry of deprecated features, and its changelog."""
+
+    title: str
+    replacement: str
+    earliest_removal: str
+
+
+_GONE = "Removed in 2026-07-28"
+_NEXT_YEAR = "The first revision on or after 2027-07-28"
+
+FEATURES = {
+    Feature.HANDSHAKE: Standing(
+        "The initialize handshake", "_meta on each request, and server/discover", _GONE
+    ),
+    Feature.SESSION_ID: Standing("Mcp-Session-Id", "Workspace handles as arguments", _GONE),
+    Feature.GET_STREAM: Standing("The GET stream", "subscriptions/listen", _GONE),
+    Feature.LAST_EVENT_ID: Standing("Last-Event-ID", "Repeating the request, or a task", _GONE),
+    Feature.HTTP_SSE: Standing(
+        "The HTTP+SSE transport", "Streamable HTTP", "Three months after SEP-2596 is final"
+    ),
+    Feature.RESOURCES_SUBSCRIBE: Standing("resources/subscribe", "subscriptions/listen", _GONE),
+    Feature.LOGGING: Standing("Logging", "OpenTelemetry", _NEXT_YEAR),
+    Feature.SAMPLING: Standing("Sampling", "Calling a model provider directly", _NEXT_YEAR),
+    Feature.ROOTS: Standing("Roots", "Paths as arguments, resource URIs or settings", _NEXT_YEAR),
+    Feature.INCLUDE_CONTEXT: Standing("includeContext", 'Leaving it out, or "none"', _NEXT_YEAR),
+    Feature.TASKS_RESULT: Standing("tasks/result", "tasks/get", _GONE),
+    Feature.TASKS_LIST: Standing("tasks/list", "Keeping task ids in the client", _GONE),
+    Feature.DYNAMIC_REGISTRATION: Standing(
+        "Dynamic Client Registration", "Client ID Metadata Documents", _NEXT_YEAR
+    ),
+}
+REVISIONS = {
+    versions.LATEST: Standing(f"Revision {versions.LATEST}", "", ""),
+    **{old: Standing(f"Revision {old}", f"Revision {versions.LATEST}", "") for old in versions.OLD},
+}
+# Everything that a rule can be about.
+SUBJECTS: dict[str, Standing] = REVISIONS | {key.value: each for key, each in FEATURES.items()}
