@@ -50,7 +50,8 @@ def execute(
     except LeaseLost:
         return lookup.load(run.id) or run
     except Abandoned as stop:
-        raise stop.__cause__ or stop from None
+        error = stop.__cause__ or stop
+        raise error from error.__cause__  # The driver's error says whether it is an outage.
     return run
 
 
