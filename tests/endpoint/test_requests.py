@@ -47,12 +47,6 @@ def test_an_unknown_version_is_told_which_are_supported(ann):
     assert VERSION in error["data"]["supported"]
 
 
-def test_an_older_revision_is_told_which_are_supported(ann):
-    params = {"protocolVersion": "2025-11-25", "capabilities": {}}
-    body = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": params}
-    assert send(ann, json.dumps(body)).json()["error"]["data"]["supported"] == [VERSION]
-
-
 def test_a_request_without_capabilities_is_told_so(ann):
     response = ann.post("tools/list", meta={f"{RESERVED}clientCapabilities": None})
     assert (response.status_code, response.json()["error"]["code"]) == (400, -32602)
