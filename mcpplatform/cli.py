@@ -24,6 +24,7 @@ usage: mcpplatform COMMAND [options]
   user      add people, and put them in teams
   key       create, list and revoke keys
   grant     let another team or user use a toolset
+  traffic   see who uses which revision, and retire old ones
 
 Each takes --help. Django's own commands work too: mcpplatform help
 """

@@ -27,12 +27,12 @@ async def call(call: Call) -> JsonObject:
         if context and operation.timeout:
             return await _within(operation.timeout, work, context)
         return await work
-    except ProtocolError:
-        raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if connections.is_outage(error) or _cancels_request(error):
             raise
         hidden = [*canonical.secrets_in(call.values), *(context.store.secrets if context else ())]
+        if isinstance(error, ProtocolError):
+            raise outcomes.scrubbed_error(error, hidden) from None
         return outcomes.deliver(outcomes.of_error(error, operation, call.name, hidden=hidden))
 
 
