@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 from apps.engine import values
 from apps.engine.outcomes import FAULT_MARK
@@ -29,7 +29,7 @@ def describe(error: BaseException, fault: str, hidden: Sequence[object]) -> Json
     attributes = {}
     for name, value in _attributes(error).items():
         with suppress(Exception):  # A connection or a response, say, cannot be stored.
-            shown = values.typed(type(value)).dump(value).shown
+            shown = values.typed(cast(Any, type(value))).dump(value).shown
             attributes[name] = [_name_of(type(value)), scrub_json(shown, hidden)]
     return {
         "types": [_name_of(cls) for cls in type(error).__mro__ if issubclass(cls, Exception)],
@@ -86,6 +86,6 @@ def _find(name: str) -> Any:
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)

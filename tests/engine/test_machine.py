@@ -142,6 +142,9 @@ class Platform(RuleBasedStateMachine):
         self.call(tool, amount, ref)
 
     @rule(**calls, times=times, crash=crashes)
+    def call_or_repeat(self, tool, amount, ref, times, crash):
+        self.call(tool, amount, ref, times, crash)
+
     def call(self, tool, amount, ref, times=1, crash=None):
         request = self.client.request(tool, amount=amount, ref=ref)
         return self.send(request.with_key(ref) if ref else request, times, crash)

@@ -227,8 +227,8 @@ def test_a_client_that_cannot_answer_is_refused_and_nothing_runs(shop, connect, 
 def test_a_question_that_the_client_cannot_answer_waits_for_one_that_can(mcp, shop, connect, done):
     @shop.tool
     def order(flow: Workflow) -> int:
-        if flow.step("reserve", done.append, 1) is None:
-            return len(flow.roots("where"))
+        reserved = flow.step("reserve", done.append, 1)
+        return reserved or len(flow.roots("where"))
 
     assert connect().call("order").error["code"] == -32021
     assert mcp.client(supports=["roots"]).call("order").answer(where={"roots": []}).value == 0

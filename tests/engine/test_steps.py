@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -12,7 +13,8 @@ from django.db import transaction
 from pydantic import AfterValidator, BaseModel, Field
 
 from apps.access.errors import InvalidChange, NotAllowed
-from apps.runs.models import Entry
+from apps.engine import keeper
+from apps.runs.models import Entry, Run
 from mcpplatform import AsyncWorkflow, Context, StepTimeout, ToolError, Workflow
 from tests.engine import ledger
 from tests.support.services import wait_until
@@ -292,10 +294,8 @@ def test_no_handler_can_talk_an_at_most_once_step_out_of_doubt(tool, connect, do
     @tool
     async def pay(flow: AsyncWorkflow):
         for attempt in range(3):
-            try:
-                return await flow.step(f"charge-{attempt}", charge)
-            except BaseException:
-                continue
+            with suppress(BaseException):
+                await flow.step(f"charge-{attempt}", charge)
 
     assert connect().call("pay").in_doubt
     assert done == ["charge"]
@@ -365,9 +365,6 @@ def test_a_holder_that_lost_its_claim_commits_nothing(mcp, shop, connect):
 
 
 def test_a_dropped_connection_lets_a_step_end_and_starts_no_other(mcp, tool, connect, done):
-    from apps.engine import keeper
-    from apps.runs.models import Run
-
     started, resume = threading.Event(), threading.Event()
 
     @tool
