@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 from apps.engine.execution import Execution
 from apps.events import bus
-from apps.runs import cancelling, faults, leases, transitions
+from apps.runs import cancelling, leases, transitions
 from apps.runs.leases import HEARTBEAT, Lease
 from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock
+from apps.runtime.scrubbing import scrub
 
 INTERVAL = 0.5
 MAX_NOTE = 500
@@ -70,7 +71,7 @@ def _store_progress(execution: Execution) -> None:
     assert execution.progress
     (done, total, message), execution.progress = execution.progress, None
     count = f"{done:.15g} of {total:.15g}" if total else f"{done:.15g}"
-    note = faults.scrub(message, execution.hidden) if message else count
+    note = scrub(message, execution.hidden) if message else count
     note = note[:MAX_NOTE].encode(errors="backslashreplace").decode()
     run_id = execution.run.id
     held = Run.objects.filter(pk=run_id, epoch=execution.lease.epoch, status=Status.RUNNING)

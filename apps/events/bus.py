@@ -1,8 +1,10 @@
 """Topics within this process, relayed to the others where there is Redis."""
 
+import asyncio
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -38,6 +40,22 @@ def unsubscribe(topic: str, subscriber: Subscriber) -> None:
         remaining.pop(subscriber, None)
         if not remaining:
             _subscribers.pop(topic, None)
+
+
+@contextmanager
+def following(topic: str, handler: Subscriber) -> Iterator[None]:
+    """Subscribe for a while, with `handler` called on the running event loop."""
+    running = asyncio.get_running_loop()
+
+    def subscriber(data: Json) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            running.call_soon_threadsafe(handler, data)
+
+    subscribe(topic, subscriber)
+    try:
+        yield
+    finally:
+        unsubscribe(topic, subscriber)
 
 
 def publish(topic: str, data: Json = None) -> None:

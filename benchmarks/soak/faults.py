@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tests.support.deployment import Process
 from tests.support.services import Postgres, Redis, free_port
@@ -58,6 +59,7 @@ class Cluster:
     def __init__(self, site: Site, postgres: Postgres, redis: Redis) -> None:
         self.ports = {name: free_port() for name in WEBS}
         self.problems: list[str] = []
+        self._broken = False  # A process will not start, so the faults that are queued are dropped.
         self._site, self._postgres, self._redis = site, postgres, redis
         self._versions = dict.fromkeys(WEBS + WORKERS, "1")
         self._processes: dict[str, Process] = {}
@@ -67,6 +69,8 @@ class Cluster:
 
     def suffer(self, fault: Fault) -> None:
         with self._locks[fault.part]:
+            if self._broken:
+                return
             self._require_alive(fault.part)
             getattr(self, f"_{FAULTS[fault.name][0]}")(fault)
 
@@ -89,9 +93,11 @@ class Cluster:
         for attempts_left in reversed(range(START_ATTEMPTS)):
             process = self._processes[name] = self._site.start(*command, port=port, env=env)
             try:
-                return process.wait_for(lambda each=process: is_up(each), name)  # type: ignore[misc]
+                process.wait_for(partial(is_up, process), name)
+                return
             except RuntimeError:
                 if process.running or not attempts_left:
+                    self._broken = True
                     raise
 
     def _kill(self, fault: Fault) -> None:

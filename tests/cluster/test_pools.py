@@ -48,6 +48,17 @@ def test_a_worker_takes_sixteen_runs_at_a_time_and_one_toolset_cannot_starve_ano
     assert [text(client.until(task)) for task in tasks] == tags
 
 
+def test_a_worker_does_not_reconnect_to_the_database_for_each_message(cluster):
+    def sessions():
+        query = "SELECT sessions FROM pg_stat_database WHERE datname = current_database()"
+        return cluster.site.sql(query)[0][0]
+
+    before = sessions()
+    for _ in range(30):
+        cluster.client.until(cluster.client.start("quick", tag="connections"))
+    assert sessions() - before < 20
+
+
 def test_waiting_runs_hold_no_thread(cluster):
     for task in [cluster.client.start("greet", tag=f"asking-{n}") for n in range(20)]:
         cluster.client.until(task, "input_required")

@@ -33,9 +33,10 @@ def scene(site, postgres):
     stream = client.listen(taskIds=[lasting["lasting-once"]])
     with ThreadPoolExecutor() as pool:
         held = pool.submit(plain.call, "slow", {"tag": "held"})
-        site.ledger.wait_for("held")
+        atomic = pool.submit(plain.call, "book", {"tag": "held-atomic"})
+        site.ledger.wait_for("held"), site.ledger.wait_for("held-atomic")
         postgres.crash()
-        site.ledger.open("held", *ending)
+        site.ledger.open("held", "held-atomic", *ending)
         refusals = [
             client.post("tools/call", {"name": "write", "arguments": {"tag": "refused"}}),
             client.post("tasks/get", {"taskId": ending["ending-once"]}),
@@ -45,12 +46,14 @@ def scene(site, postgres):
         time.sleep(PAST_A_LEASE)
         postgres.start()
         back_at = time.time()
+        site.ledger.open("lasting-atomic")
         wait_until(lambda: is_ready(web.port), "service to return")
         return SimpleNamespace(
             client=client,
             tasks=ending | lasting,
             stream=stream,
             held=held.result(),
+            atomic=atomic.result(),
             refusals=refusals,
             health=health,
             back_at=back_at,
@@ -70,6 +73,11 @@ def test_a_call_that_was_taking_effect_gets_its_result_and_no_503(site, scene):
     assert site.ledger.count("held") == 1
 
 
+def test_a_call_whose_transaction_was_lost_is_recovered_instead_of_inviting_a_retry(site, scene):
+    assert text(scene.atomic) == "held-atomic"
+    assert site.booked("held-atomic") == 1
+
+
 def test_service_returns_without_a_restart(scene):
     assert text(scene.client.call("write", {"tag": "back"})) == "back"
     assert text(scene.client.until(scene.client.start("quick", tag="task"))) == "task"
@@ -82,7 +90,6 @@ def test_a_step_that_ends_during_the_outage_is_recorded_afterwards(site, scene, 
 
 
 def test_an_atomic_step_that_lost_its_transaction_commits_once(site, scene):
-    site.ledger.open("lasting-atomic")
     assert site.ledger.wait_for("ending-atomic", 2)["at"] - scene.back_at < RESUMES_WITHIN
     for tag in ("ending-atomic", "lasting-atomic"):
         assert text(scene.client.until(scene.tasks[tag])) == tag

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any, Self
@@ -69,7 +70,7 @@ class Site(Deployment):
             listen = ["--port", str(port)] if port else []
             started.append(self.start(*command.split(), *listen, port=port, env=env))
         for process in started:
-            process.wait_for(lambda each=process: is_up(each), "start-up")
+            process.wait_for(partial(is_up, process), "start-up")
         return started
 
     def client(self, web: Process, user: str = "ann", capabilities: Json = TASKS) -> "Client":
