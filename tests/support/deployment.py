@@ -25,6 +25,8 @@ def clean_environment() -> dict[str, str]:
     """This process's environment, without what could point a child at a real deployment."""
     settings = ("MCP_", "CELERY_", "DATABASE_URL", "REDIS_URL", "DJANGO_SETTINGS_MODULE")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    # Where nothing has compiled the virtualenv, every child would do so again.
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)
     return kept | {"PYTHONUNBUFFERED": "1"}
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import sys
 import venv
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import node
-from tests.support.deployment import CHECKOUT
+from tests.support.deployment import CHECKOUT, clean_environment
 from tests.support.site import Site, text
 
 pytestmark = pytest.mark.once
@@ -53,6 +52,6 @@ def test_the_typescript_client_drives_a_task_that_asks_midway(site):
 
 
 def test_the_fastmcp_client_drives_a_task_that_asks_midway(site):
-    env = {**os.environ, "FASTMCP_CHECK_FOR_UPDATES": "off", "NO_PROXY": "127.0.0.1"}
+    env = clean_environment() | {"FASTMCP_CHECK_FOR_UPDATES": "off", "NO_PROXY": "127.0.0.1"}
     assert drive(site, fastmcp_python(), HERE / "fastmcp_client.py", env=env) == "Hello, Ada"
     assert site.ledger.count("fastmcp") == 1
