@@ -29,8 +29,7 @@ from apps.runtime import clock
 from mcpplatform.testing import crashes, guard, sandbox
 from mcpplatform.testing.client import PATIENCE, Client, Reply
 
-SWEEP_INTERVAL = 0.1
-POLL_INTERVAL = 0.005
+FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.1
 
 # One for the process, so that its threads and their connections are reused.
 _engine = cache(Engine.for_server)
@@ -51,9 +50,6 @@ class Harness:
         registry.install([])
         with ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(clock, skew=0.0, synchronize=lambda: None))
-            stack.enter_context(
-                mock.patch.multiple(sweeper, INTERVAL=SWEEP_INTERVAL, GRACE_AT_START=0)
-            )
             stack.enter_context(crashes.striking(self._crashes))
             _engine().start()
             stack.callback(_engine().stop)
@@ -144,11 +140,12 @@ class Harness:
 
     def wait(self) -> None:
         """Return once nothing is executing, queued or due."""
-        deadline = time.monotonic() + PATIENCE
+        deadline, pause = time.monotonic() + PATIENCE, FIRST_PAUSE
         while busy := [run.id for run in self._unsettled() if self._attend(run)]:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Still working after {PATIENCE:g} s: {', '.join(busy)}.")
-            time.sleep(POLL_INTERVAL)
+            time.sleep(pause)
+            pause = min(pause * 1.5, LONGEST_PAUSE)
 
     def _unsettled(self) -> list[Run]:
         due = Q(status=Status.WAITING, due_at__lte=clock.now())

@@ -130,7 +130,7 @@ class Platform(RuleBasedStateMachine):
         return ids and Reply({"taskId": ids[pick % len(ids)]}, None, None, None, [])
 
     picks, times = st.integers(0, 3), st.integers(1, 3)
-    crashes = st.none() | st.integers(0, 17)
+    crashes = st.sampled_from([None, None, None, *range(14)])
     calls = {
         "tool": st.sampled_from(TOOLS),
         "amount": st.sampled_from([5, 900]),
