@@ -1,7 +1,7 @@
 from django.urls import re_path
 from rest_framework.routers import DefaultRouter
 
-from apps.api import errors
+from apps.api import errors, traffic
 from apps.api.approvals import Approvals
 from apps.api.runs import Runs
 
@@ -13,5 +13,6 @@ router.include_format_suffixes = False
 router.trailing_slash = "/?"
 router.register("approvals", Approvals, basename="approval")
 router.register("runs", Runs, basename="run")
+traffic.register(router)
 
 urlpatterns = [*router.urls, re_path("", errors.not_found)]

@@ -79,7 +79,8 @@ def unsupported(exchange: Exchange, requested: str, reason: str = "") -> Protoco
 
 def outcome_of(result: JsonObject) -> str:
     if result.get("isError"):
-        return str(result.get("_meta", {}).get(STATUS_KEY, "tool_error"))
+        status = result.get("_meta", {}).get(STATUS_KEY)  # A tool can put anything there.
+        return str(status) if status in ("pending", "in_doubt") else "tool_error"
     return str(result.get("resultType", "ok"))
 
 

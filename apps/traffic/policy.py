@@ -4,21 +4,32 @@ import hashlib
 from collections.abc import Collection
 from datetime import datetime
 
+from django.forms import model_to_dict
+
 from apps.authoring import Caller
+from apps.events import bus
 from apps.protocol import versions
 from apps.runtime import clock
+from apps.traffic.counters import MAX_TEXT
 from apps.traffic.models import Rule
 from apps.traffic.signals import Feature
 
 Mode = Rule.Mode
+# Published within a process when the rules in force change, a window's opening included.
+CHANGED = "rules"
 
 # The stored rules, as of the last `load`. None until the first.
 stored: dict[str, Rule] | None = None
+_in_force: list[object] = []
 
 
 def load() -> None:
-    global stored
+    global stored, _in_force
     stored = Rule.objects.in_bulk()
+    before, now = _in_force, clock.now()
+    _in_force = [(model_to_dict(rule), _is_open(rule, now)) for _, rule in sorted(stored.items())]
+    if _in_force != before:
+        bus.publish_here(CHANGED)
 
 
 def default(subject: str) -> Rule:
@@ -43,12 +54,14 @@ def covers(
 ) -> bool:
     if any(team in teams for team in rule.except_teams):
         return False
-    if client_name.casefold() in (name.casefold() for name in rule.except_clients):
+    if client_name[:MAX_TEXT].strip().casefold() in (
+        name.casefold() for name in rule.except_clients
+    ):
         return False
     if rule.mode == Mode.PERCENT:
         return _percentile(rule.subject, user_id) < rule.percent
     if rule.mode == Mode.WINDOW:
-        return bool(rule.starts_at and rule.ends_at and rule.starts_at <= at < rule.ends_at)
+        return _is_open(rule, at)
     return rule.mode == Mode.REFUSE
 
 
@@ -58,6 +71,10 @@ def offered(caller: Caller, client_name: str) -> list[str]:
     has_old = not any(refuses(feature, caller, client_name) for feature in needed_by_old)
     candidates = [versions.LATEST, *(versions.OLD if has_old else ())]
     return [version for version in candidates if not refuses(version, caller, client_name)]
+
+
+def _is_open(rule: Rule, at: datetime) -> bool:
+    return bool(rule.starts_at and rule.ends_at and rule.starts_at <= at < rule.ends_at)
 
 
 def _percentile(subject: str, user_id: int) -> int:

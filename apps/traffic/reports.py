@@ -18,6 +18,7 @@ from apps.traffic.counters import Dimensions
 from apps.traffic.models import Bucket
 from apps.traffic.signals import Standing
 
+RECENT = timedelta(days=30)
 GROUPS = ("hour", "day", "caller", *(name for name in Dimensions._fields if name != "user_id"))
 
 
@@ -60,23 +61,15 @@ def summarize(
         raise InvalidChange(f"Cannot group by {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
     periods: dict[str, Any] = {"hour": TruncHour("start"), "day": TruncDay("start")}
     periods = {name: period for name, period in periods.items() if name in by}
-    columns = ["user_id" if name == "caller" else name for name in by]
+    columns = ["user_id" if name == "caller" else name for name in dict.fromkeys(by)]
     sums = {f"all_{name}": Sum(name) for name in TOTALS}
     groups = buckets.annotate(**periods).values(*columns).annotate(**sums, last_seen=Max("start"))
     rows = list(groups.order_by(*periods, "-all_count", *columns)[:limit])
-    return name_callers([{key.removeprefix("all_"): row[key] for key in row} for row in rows])
-
-
-def name_callers(rows: list[JsonObject]) -> list[JsonObject]:
-    if rows and "user_id" in rows[0]:
-        names = dict(
-            User.objects.filter(pk__in={row["user_id"] for row in rows}).values_list(
-                "id", "username"
-            )
-        )
+    if "caller" in by:
+        names = dict(User.objects.values_list("id", "username"))
         for row in rows:
-            row["caller"] = names.get(row.pop("user_id"), "")
-    return rows
+            row["caller"] = names.get(row.pop("user_id"))
+    return [{key.removeprefix("all_"): row[key] for key in row} for row in rows]
 
 
 def uses(buckets: QuerySet[Bucket]) -> list[Use]:

@@ -1,7 +1,7 @@
 """Changing what is allowed: previewed, audited and reversible."""
 
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.contrib.auth.models import User
@@ -12,14 +12,15 @@ from django.utils.dateparse import parse_datetime
 from apps.access import audit
 from apps.access.errors import InvalidChange, NotAllowed
 from apps.access.models import AuditEvent, Membership, Team
+from apps.protocol.versions import LATEST
 from apps.protocol.wire import JsonObject
 from apps.runtime import clock
 from apps.traffic import policy, reports
+from apps.traffic.counters import MAX_TEXT
 from apps.traffic.models import Bucket, Rule
 from apps.traffic.policy import Mode
 from apps.traffic.signals import SUBJECTS
 
-PREVIEW_SPAN = timedelta(days=30)
 ACTION = "traffic.rule_changed"
 
 _SETTINGS = ("mode", "percent", "starts_at", "ends_at", "sunset", "except_teams", "except_clients")
@@ -27,7 +28,7 @@ _MOMENTS = ("starts_at", "ends_at", "sunset")
 
 
 class Affected(NamedTuple):
-    username: str
+    caller: str
     teams: list[str]
     client_name: str
     client_version: str
@@ -64,9 +65,9 @@ def propose(
         raise InvalidChange("A window needs a start, and an end after it.")
     if mode != Mode.WINDOW and (starts_at or ends_at):
         raise InvalidChange("Only the mode window takes a start and an end.")
-    teams, clients = (
-        sorted({n.strip() for n in names} - {""}) for names in (except_teams, except_clients)
-    )
+    if sunset and (mode == Mode.ALLOW or subject == LATEST):
+        raise InvalidChange(f"No Sunset header is sent for {LATEST}, or in the mode allow.")
+    teams, clients = _names(except_teams), _names(except_clients)
     if unknown := set(teams) - set(Team.objects.values_list("name", flat=True)):
         raise InvalidChange(f"There is no team {min(unknown)!r} to make an exception for.")
     return Rule(subject, mode, percent or 0, starts_at, ends_at, sunset, teams, clients)
@@ -74,9 +75,8 @@ def propose(
 
 def preview(rule: Rule) -> list[Affected]:
     """Whom `rule` would have refused lately, the busiest first. A window is taken as open."""
-    seen = reports.using(
-        rule.subject, Bucket.objects.filter(start__gte=reports.since(PREVIEW_SPAN))
-    )
+    recent = Bucket.objects.filter(start__gte=reports.since(reports.RECENT))
+    seen = reports.using(rule.subject, recent)
     by_client = seen.exclude(user_id=0).values_list("user_id", "client_name", "client_version")
     usernames = dict(User.objects.values_list("id", "username"))
     teams: dict[int, list[str]] = {}
@@ -92,13 +92,19 @@ def preview(rule: Rule) -> list[Affected]:
     ]
 
 
+def require_operator(user: User | None) -> None:
+    """It takes a superuser, or (None) the operator's shell, since a rule binds every team."""
+    if user and not user.is_superuser:
+        raise NotAllowed("Only a superuser can change which revisions and features are served.")
+
+
 @transaction.atomic
 def apply(rule: Rule, *, by: User | None) -> Rule:
-    """It takes a superuser, or (`by=None`) the operator's shell, since it binds every team."""
-    if by and not by.is_superuser:
-        raise NotAllowed("Only a superuser can change which revisions and features are served.")
-    stored = Rule.objects.select_for_update().filter(subject=rule.subject).first()
-    before = stored or policy.default(rule.subject)
+    require_operator(by)
+    # With a row to lock, two first changes take turns, and each is audited against the other.
+    before, _ = Rule.objects.select_for_update().get_or_create(
+        subject=rule.subject, defaults={"mode": policy.default(rule.subject).mode}
+    )
     if before.mode != Mode.ALLOW:
         rule.since = before.since
     if describe(before) != describe(rule):
@@ -115,8 +121,14 @@ def previous(subject: str) -> Rule:
         raise InvalidChange(f"The rule for {subject!r} has never been changed.")
     before: dict[str, Any] = last.detail["before"]
     moments = {name: before[name] and parse_datetime(before[name]) for name in _MOMENTS}
-    return Rule(subject=subject, **before | moments)
+    return Rule(subject=subject, **before | moments | {"percent": before["percent"] or 0})
 
 
 def describe(rule: Rule) -> JsonObject:
-    return {name: getattr(rule, name) for name in _SETTINGS}
+    """In the terms that `propose` takes."""
+    percent = rule.percent if rule.mode == Mode.PERCENT else None
+    return {name: getattr(rule, name) for name in _SETTINGS} | {"percent": percent}
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return sorted({name.strip()[:MAX_TEXT] for name in given} - {""})

@@ -35,6 +35,13 @@ class Health(StrEnum):
     TIMEOUT = "timeout"
 
 
+KINDS: dict[str, list[str]] = {
+    "request": [REQUEST],
+    "feature": [each.value for each in Feature],
+    "health": [each.value for each in Health],
+}
+
+
 class Standing(NamedTuple):
     """By the specification's registry of deprecated features, and its changelog."""
 

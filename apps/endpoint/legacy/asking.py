@@ -2,13 +2,14 @@
 
 import asyncio
 import re
+import secrets
 import time
 from contextlib import suppress
 
 from apps.authoring import Caller
 from apps.endpoint import methods, tally
 from apps.endpoint.exchange import Exchange
-from apps.endpoint.legacy import shapes
+from apps.endpoint.legacy import forms
 from apps.endpoint.subscriptions import KEEP_ALIVE
 from apps.engine import presenting
 from apps.engine.execution import draining
@@ -28,7 +29,7 @@ POLL_INTERVAL = 0.5
 MAX_TRIES = 10
 
 _DISMISSED = {"action": "cancel"}
-_read_id = re.compile(rf"({RUN_ID})/(\d{{1,9}})/\d{{1,9}}/(.+)").fullmatch
+_read_id = re.compile(rf"({RUN_ID})/(\d{{1,9}})/[^/]+/(.*)", re.DOTALL).fullmatch
 
 
 async def converse(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
@@ -54,23 +55,21 @@ class Round:
         self._exchange = exchange
         self._caller = caller
         self._run_id = run_id
-        self._loop = asyncio.get_running_loop()
+        # Two requests may put one question, and a session must never see an id twice.
+        self._nonce = secrets.token_hex(4)
         self._changed = asyncio.Event()
         self._sent: set[str] = set()
 
     async def ask(self) -> Run | None:
         """Returns the run if it had to be left waiting."""
-        topic = transitions.topic(self._run_id)
-        bus.subscribe(topic, self._on_event)
         try:
-            await self._exchange.finish_notifying()
-            return await self._until_answered()
+            with bus.following(transitions.topic(self._run_id), lambda _: self._changed.set()):
+                await self._exchange.finish_notifying()
+                return await self._until_answered()
         except asyncio.CancelledError:
             if self._exchange.pauses_run:  # The client cancelled, as opposed to hanging up.
                 lanes.platform.submit(self._withdraw)
             raise
-        finally:
-            bus.unsubscribe(topic, self._on_event)
 
     async def _until_answered(self) -> Run | None:
         began = spoke_at = time.monotonic()
@@ -92,18 +91,15 @@ class Round:
         return None
 
     async def _send(self, question: Entry) -> None:
-        request_id = f"{self._run_id}/{question.round}/{question.attempt}/{question.name}"
+        asking = f"{self._nonce}.{question.attempt}"
+        request_id = f"{self._run_id}/{question.round}/{asking}/{question.name}"
         if request_id not in self._sent:
             self._sent.add(request_id)
             version = self._exchange.client.protocol_version
-            asked = shapes.question(questions.as_request(question), version)
+            asked = forms.question(questions.as_request(question), version)
             await self._exchange.send_event(
                 wire.encode({"jsonrpc": "2.0", "id": request_id, **asked})
             )
-
-    def _on_event(self, _: Json) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._changed.set)
 
     def _withdraw(self) -> None:
         run = lookup.find(self._caller, self._run_id)
@@ -114,9 +110,13 @@ class Round:
 def accept_reply(caller: Caller, request_id: Json, result: Json) -> None:
     """`result` is None where the client sent an error. The held request then resumes the run."""
     named = _read_id(request_id) if isinstance(request_id, str) else None
-    if named is None or lookup.find(caller, named[1]) is None:
+    run = named and lookup.find(caller, named[1])
+    if not (named and run):
         raise errors.refused(400, "This server is not waiting for a reply with that id.")
     run_id, seen_round, name = named[1], int(named[2]), named[3]
+    for question in run.questions:
+        if question.name == name:
+            result = forms.answer(result, question.request["params"])
 
     def record(response: Json) -> answers.Receipt:
         return answers.record(run_id, {name: response}, seen_round=seen_round, inline=True)

@@ -8,6 +8,8 @@ from apps.endpoint.exchange import Exchange, HeaderList
 from apps.endpoint.legacy import shapes
 
 Sink = Callable[[bytes], Awaitable[object]]
+# It also takes None, for a keep-alive.
+StreamSink = Callable[[bytes | None], Awaitable[object]]
 
 
 def adopt(exchange: Exchange) -> None:
@@ -25,9 +27,8 @@ def admit(exchange: Exchange) -> None:
 class Part(Exchange):
     """One message of a batch, or of HTTP+SSE. What it says goes to sinks, not to a response."""
 
-    def __init__(self, whole: Exchange, aside: Sink, final: Sink) -> None:
+    def __init__(self, whole: Exchange, aside: StreamSink, final: Sink) -> None:
         super().__init__(whole.scope, _never, _nowhere)
-        self.headers = {**whole.headers, b"accept": b"*/*"}
         self.caller, self.client, self.transport = whole.caller, whole.client, whole.transport
         self.signals = whole.signals
         self._aside, self._final = aside, final
@@ -40,7 +41,7 @@ class Part(Exchange):
             await self._final(body)
 
     async def send_event(self, message: bytes | None, *, last: bool = False) -> None:
-        if message is not None:
+        if not last:  # Only the whole ends the stream.
             await self._aside(message)
 
 

@@ -22,7 +22,9 @@ from apps.protocol.wire import JsonObject
 from apps.runtime import lanes
 from apps.traffic import policy
 from apps.traffic.counters import MAX_TEXT
-from apps.traffic.signals import Feature
+from apps.traffic.signals import Feature, Health
+
+MAX_URI_CHARACTERS = 200_000
 
 T = TypeVar("T")
 SessionMethod: TypeAlias = Callable[[Exchange, Session, Envelope], Awaitable[None]]
@@ -51,6 +53,7 @@ def negotiate(exchange: Exchange, envelope: Envelope) -> JsonObject:
         # The client is offered the newest that has a handshake, and decides whether to stay.
         offered = policy.offered(exchange.caller, info.name[:MAX_TEXT])
         version = next((each for each in offered if each in versions.OLD), versions.OLD[0])
+        exchange.signals = {*exchange.signals, Health.VERSION_ERROR.value}
     declared = Client(version, "", "", greeting.capabilities or {})
     possible = ["sampling", "roots", *(["elicitation"] if version >= shapes.ELICITATION else [])]
     capabilities: JsonObject = {name: {} for name in possible if declared.supports(name)}
@@ -91,6 +94,8 @@ async def _subscribe(exchange: Exchange, session: Session, envelope: Envelope) -
         state.uris = list(dict.fromkeys([*state.uris, uri]))
         if len(state.uris) > MAX_SUBJECTS:
             raise ProtocolError(f"A session can follow at most {MAX_SUBJECTS:,} resources.")
+        if sum(map(len, state.uris)) > MAX_URI_CHARACTERS:
+            raise ProtocolError(f"A session's URIs can total {MAX_URI_CHARACTERS:,} characters.")
 
     await lanes.query(sessions.change, session, add)
 

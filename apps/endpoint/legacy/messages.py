@@ -1,23 +1,24 @@
 """One JSON-RPC message from an old client: a request, a notification or a reply."""
 
-import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from contextlib import suppress
+from functools import partial
+from typing import Literal, cast
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from apps.authoring import Client
+from apps.authoring import Caller, Client
 from apps.endpoint import listing, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.legacy import asking, exchanges, handshake, shapes
 from apps.endpoint.legacy.sessions import Session
 from apps.events import bus
 from apps.protocol import errors, headers, requests, versions, wire
-from apps.protocol.requests import Envelope, Meta, Request, RequestId
+from apps.protocol.requests import Envelope, LogLevel, Meta, Request, RequestId
 from apps.protocol.wire import Json, JsonObject
 from apps.runtime import lanes
+from apps.traffic import policy
+from apps.traffic.signals import Feature
 
 REPLY = "(reply)"
 SHARED_METHODS = {
@@ -29,7 +30,7 @@ SHARED_METHODS = {
 }
 NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
 # Until a client sets a level, these revisions leave the choice to the server.
-DEFAULT_LOG_LEVEL = "info"
+DEFAULT_LOG_LEVEL: LogLevel = "info"
 
 _counted = [REPLY, *handshake.SESSION_METHODS, *(f"notifications/{n}" for n in NOTIFICATIONS)]
 tally.known_methods.update({name: name for name in _counted})
@@ -67,8 +68,8 @@ async def serve(exchange: Exchange, session: Session, message: Envelope | Reply)
         await respond(exchange, await _result(exchange, session, message, message.id))
         return
     elif message.method == "notifications/cancelled":
-        request_id = handshake.read(message, _Cancellation).request_id
-        bus.publish(_cancel_topic(session, request_id))
+        with suppress(errors.ProtocolError):  # One that names no request is to be ignored.
+            bus.publish(_cancel_topic(session, handshake.read(message, _Cancellation).request_id))
     await exchange.respond(202)
 
 
@@ -94,11 +95,11 @@ async def _result(
         raise errors.unknown_method(method)
     params = requests.read_params(envelope)
     exchange.meta = params.meta or Meta()
-    exchange.meta.log_level = session.state.log_level or DEFAULT_LOG_LEVEL  # type: ignore[assignment]
+    exchange.meta.log_level = _log_level(exchange.caller, session)
     request = Request(request_id, method, params, exchange.meta, _as_reachable(exchange))
     headers.check_request(exchange.headers, request, required=False)
     exchange.cancel_on_disconnect()
-    with _cancellable(exchange, _cancel_topic(session, request_id)):
+    with bus.following(_cancel_topic(session, request_id), partial(_cancel, exchange)):
         return await asking.converse(exchange, exchange.caller, request)
 
 
@@ -109,26 +110,18 @@ def _as_reachable(exchange: Exchange) -> Client:
     return msgspec.structs.replace(exchange.client, capabilities={})
 
 
-@contextmanager
-def _cancellable(exchange: Exchange, topic: str) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-
-    def cancel() -> None:
-        exchange.pauses_run = True
-        exchange.abandon()
-
-    def on_event(_: Json) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(cancel)
-
-    bus.subscribe(topic, on_event)
-    try:
-        yield
-    finally:
-        bus.unsubscribe(topic, on_event)
+def _log_level(caller: Caller, session: Session) -> LogLevel | None:
+    if policy.refuses(Feature.LOGGING, caller, session.client.name):
+        return None
+    return cast(LogLevel, session.state.log_level) or DEFAULT_LOG_LEVEL
 
 
-def _cancel_topic(session: Session, request_id: Any) -> str:
+def _cancel(exchange: Exchange, _: Json) -> None:
+    exchange.pauses_run = True
+    exchange.abandon()
+
+
+def _cancel_topic(session: Session, request_id: RequestId) -> str:
     return f"cancel:{session.id}:{errors.quote(request_id)}"
 
 

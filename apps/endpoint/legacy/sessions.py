@@ -14,7 +14,7 @@ from apps.authoring import Caller, Client
 from apps.endpoint.legacy.models import SessionState
 from apps.events import bus
 from apps.protocol import wire
-from apps.protocol.errors import ProtocolError, refused
+from apps.protocol.errors import INVALID_REQUEST, ProtocolError
 from apps.runtime import clock, lanes, sealing
 from apps.runtime.reads import Reader
 
@@ -23,6 +23,12 @@ MAX_ROWS_A_CALLER = 1000
 MAX_CACHED = 10_000
 # In case the bus loses the news of a change.
 TRUSTED_FOR = 1.0
+
+
+class Unknown(ProtocolError):
+    def __init__(self) -> None:
+        message = "The session is unknown or has ended. Initialize again."
+        super().__init__(message, code=INVALID_REQUEST, status=404)
 
 
 class Session(NamedTuple):
@@ -49,7 +55,7 @@ def issue(caller: Caller, client: Client) -> bytes:
 
 
 async def find(caller: Caller, token: bytes) -> Session:
-    cached = _cache.get(token[:32].decode("latin-1"))
+    cached = _cache.get(id_of(token))
     proof = token, caller.user_id, caller.client_id
     if cached and cached.proof == proof and time.monotonic() < cached.until:
         session = cached.session
@@ -60,14 +66,14 @@ async def find(caller: Caller, token: bytes) -> Session:
             _cache.clear()
         _cache[session.id] = _Cached(proof, session, until)
     if session.state.ended:
-        raise unknown()
+        raise Unknown
     return session
 
 
 def load(caller: Caller, token: bytes) -> Session:
     body, _, signature = token.rpartition(b".")
     if not hmac.compare_digest(signature, _signature(caller, body)):
-        raise unknown()
+        raise Unknown
     session_id, _, described = body.decode().partition(".")
     state = _states.get(session_id) or SessionState(session_id, caller.user_id)
     fields = state.client or wire.decode(urlsafe_b64decode(f"{described}=="))
@@ -92,8 +98,8 @@ def topic(session_id: str) -> str:
     return f"session:{session_id}"
 
 
-def unknown() -> ProtocolError:
-    return refused(404, "The session is unknown or has ended. Initialize again.")
+def id_of(token: bytes) -> str:
+    return token[:32].decode("latin-1")
 
 
 def _forget_oldest(user_id: int) -> None:

@@ -1,4 +1,4 @@
-"""Results, questions and errors in the shapes that each revision knows."""
+"""Results and errors in the shapes that each revision knows."""
 
 from functools import lru_cache
 
@@ -13,7 +13,7 @@ RESOURCE_NOT_FOUND = -32002
 # The revision in which each thing first appeared. Their names sort by date.
 AUDIO = ANNOTATIONS = BATCHES = "2025-03-26"
 STRUCTURE = ELICITATION = "2025-06-18"
-ELICITATION_MODES = "2025-11-25"
+RICH_FORMS = "2025-11-25"
 
 _ONLY_IN_2026 = ("resultType", "ttlMs", "cacheScope")
 _LISTINGS = ("tools", "prompts", "resources", "resourceTemplates")
@@ -36,12 +36,6 @@ def result(modern: JsonObject, version: str) -> JsonObject:
     for listing in shaped.keys() & _LISTINGS:
         shaped[listing] = [_entry(bytes(entry), version) for entry in shaped[listing]]
     return shaped
-
-
-def question(modern: JsonObject, version: str) -> JsonObject:
-    if version >= ELICITATION_MODES:
-        return modern
-    return modern | {"params": {k: v for k, v in modern["params"].items() if k != "mode"}}
 
 
 def error(modern: ProtocolError, method: str, *, admitted: bool) -> ProtocolError:
@@ -76,5 +70,5 @@ def _entry(listed: bytes, version: str) -> Raw:
     if version < ANNOTATIONS:
         entry.pop("annotations", None)
     elif title and "inputSchema" in entry:
-        entry["annotations"]["title"] = title
+        entry.setdefault("annotations", {})["title"] = title
     return Raw(wire.encode(entry))

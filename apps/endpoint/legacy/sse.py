@@ -5,6 +5,7 @@ from urllib.parse import parse_qs
 
 import msgspec
 from django.conf import settings
+from msgspec import UNSET
 
 from apps.authoring import Client
 from apps.endpoint import credentials, origins, replying, tally
@@ -51,9 +52,25 @@ async def _open(exchange: Exchange) -> None:
     # An exception by client can be told only from the handshake, which is still to come.
     if not (rule and rule.except_clients):
         tally.enforce(exchange, Feature.HTTP_SSE)
-    token = await lanes.query(sessions.issue, exchange.caller, exchange.client)
-    opening = b"event: endpoint\ndata: /sse?session=%b\n\n" % token
-    await SessionStream.serve(exchange, token, token[:32].decode(), opening)
+    token = await _resumed(exchange) or await lanes.query(
+        sessions.issue, exchange.caller, exchange.client
+    )
+    opening = b"event: endpoint\nid: %b\ndata: /sse?session=%b\n\n" % (token, token)
+    await SessionStream.serve(exchange, token, opening)
+
+
+async def _resumed(exchange: Exchange) -> bytes | None:
+    """An EventSource reconnects by itself, and its client does not repeat the handshake."""
+    assert exchange.caller
+    token = exchange.headers.get(b"last-event-id")
+    if not token:
+        return None
+    tally.use(exchange, [Feature.LAST_EVENT_ID])
+    try:
+        exchange.client = (await sessions.find(exchange.caller, token)).client
+    except sessions.Unknown:
+        return None
+    return token
 
 
 async def _post(exchange: Exchange, session: Session) -> None:
@@ -63,14 +80,16 @@ async def _post(exchange: Exchange, session: Session) -> None:
     if not greets:
         tally.enforce(exchange, Feature.HTTP_SSE)
         tally.enforce(exchange, session.client.protocol_version)
+    if not isinstance(message, Envelope) or message.id is UNSET:
+        await messages.serve(exchange, session, message)
+        return
     mail = partial(_mail, session.id)
     part = exchanges.Part(exchange, mail, mail)
+    part.headers = {**part.headers, b"accept": b"*/*"}  # The POST's own response is empty.
     part.method, part.request_id, exchange.counted = exchange.method, exchange.request_id, True
     await exchange.respond(202)
-    if greets and isinstance(message, Envelope):
-        await replying.see_through(part, _initialize(part, session, message))
-    else:
-        await replying.see_through(part, messages.serve(part, session, message))
+    serve = _initialize if greets else messages.serve
+    await replying.see_through(part, serve(part, session, message))
 
 
 async def _initialize(part: Exchange, session: Session, envelope: Envelope) -> None:
@@ -81,6 +100,7 @@ async def _initialize(part: Exchange, session: Session, envelope: Envelope) -> N
     await messages.respond(part, result)
 
 
-async def _mail(session_id: str, message: bytes) -> None:
-    """The stream may be open on another instance."""
-    bus.publish(sessions.topic(session_id), {"mail": message.decode()})
+async def _mail(session_id: str, message: bytes | None) -> None:
+    """The stream may be open on another instance. It keeps itself alive."""
+    if message:
+        bus.publish(sessions.topic(session_id), {"mail": message.decode()})

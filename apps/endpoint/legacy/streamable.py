@@ -50,11 +50,11 @@ async def post(exchange: Exchange, body: bytes) -> None:
 
 async def get(exchange: Exchange) -> None:
     exchanges.adopt(exchange)
-    session = await _session(exchange)
+    await _session(exchange)
     # Events have no ids, so there is nothing to resume from.
     resuming = [Feature.LAST_EVENT_ID] if b"last-event-id" in exchange.headers else []
     tally.use(exchange, [Feature.GET_STREAM, *resuming])
-    await SessionStream.serve(exchange, exchange.headers[SESSION_HEADER], session.id, b":\n\n")
+    await SessionStream.serve(exchange, exchange.headers[SESSION_HEADER], b":\n\n")
 
 
 async def delete(exchange: Exchange) -> None:
@@ -103,7 +103,13 @@ async def _batch(exchange: Exchange, session: Session, body: bytes) -> None:
         answers.append(answer)
 
     async def serve(part: exchanges.Part, text: bytes) -> None:
-        await messages.serve(part, session, messages.read(part, text))
+        try:
+            await messages.serve(part, session, messages.read(part, text))
+        finally:
+            part.gone |= exchange.gone
+            exchange.extra_headers = list(
+                dict([*part.extra_headers, *exchange.extra_headers]).items()
+            )
 
     exchange.counted = True  # Each of its messages is counted instead.
     exchange.cancel_on_disconnect()
@@ -111,9 +117,12 @@ async def _batch(exchange: Exchange, session: Session, body: bytes) -> None:
         for text in parts:
             part = exchanges.Part(exchange, exchange.send_event, collect)
             group.create_task(replying.see_through(part, serve(part, bytes(text))))
-    await exchange.respond(
-        200 if answers else 202, b"[%b]" % b",".join(answers) if answers else b""
-    )
+    if answers:
+        await exchange.respond(200, b"[%b]" % b",".join(answers))
+    elif exchange.streaming:
+        await exchange.end_unanswered()
+    else:
+        await exchange.respond(202)
 
 
 def _header_version(exchange: Exchange) -> str:

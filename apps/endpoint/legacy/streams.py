@@ -1,7 +1,5 @@
 """A session's lasting stream: list changes, its subscribed resources, and for HTTP+SSE all else."""
 
-import asyncio
-import secrets
 from collections import deque
 from contextlib import suppress
 
@@ -13,36 +11,39 @@ from apps.endpoint.subscriptions import Stream
 from apps.events import bus
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json
-from apps.runtime import connections, lanes
+from apps.runtime import clock, connections, lanes
+from apps.traffic import policy
+from apps.traffic.signals import Feature
 
 # A reader that falls this far behind is cut off, since a response must not be silently dropped.
 MAX_UNREAD_BYTES = 32 * 1024 * 1024
 
 
 class SessionStream(Stream):
-    def __init__(
-        self, exchange: Exchange, listener: Listener, token: bytes, session_id: str
-    ) -> None:
+    def __init__(self, exchange: Exchange, listener: Listener, token: bytes) -> None:
         super().__init__(exchange, listener, meta={})
         self._token = token
-        self._topic = sessions.topic(session_id)
-        self._name = secrets.token_hex(8)
-        self._loop = asyncio.get_running_loop()
+        self._topic = sessions.topic(sessions.id_of(token))
+        self._opened_at = clock.timestamp()
         self._mail: deque[bytes] = deque()
         self._unread = 0
 
     @classmethod
-    async def serve(cls, exchange: Exchange, token: bytes, session_id: str, opening: bytes) -> None:
+    async def serve(cls, exchange: Exchange, token: bytes, opening: bytes) -> None:
         credential = credentials.presented(exchange)
         listener = Listener(credential, await credentials.identify(credential))
         listener.listings = ["tools", "prompts", "resources"]
-        await cls(exchange, listener, token, session_id)._stay_open(opening)
+        stream = cls(exchange, listener, token)
+        with (
+            bus.following(stream._topic, stream._apply),
+            bus.following(policy.CHANGED, lambda _: listener.tell("rules", "")),
+        ):
+            await stream._stay_open(opening)
 
     async def _stay_open(self, opening: bytes) -> None:
         exchange, streams = self._exchange, hub.current()
         # A message goes to one stream only, so this one replaces any other of its session.
-        bus.publish(self._topic, {"stream": self._name})
-        bus.subscribe(self._topic, self._on_event)
+        bus.publish(self._topic, {"opened_at": self._opened_at})
         streams.add(self._listener)
         try:
             await self._catch_up()
@@ -50,11 +51,9 @@ class SessionStream(Stream):
             await exchange.send_raw(opening)
             tally.count(exchange)
             await self.run()
-            while self._mail:
-                await exchange.send_event(self._mail.popleft())
+            await self._deliver_mail()
         finally:
             streams.remove(self._listener)
-            bus.unsubscribe(self._topic, self._on_event)
         await exchange.end_unanswered()
 
     async def when_quiet(self) -> None:
@@ -62,9 +61,17 @@ class SessionStream(Stream):
         await super().when_quiet()
 
     async def tell(self, kind: str, subject: str) -> None:
-        if kind != "mail":
+        if kind == "mail":
+            await self._deliver_mail()
+        elif kind == "rules":
+            await self.when_quiet()
+        elif kind != "uri" or not self._is_refused(Feature.RESOURCES_SUBSCRIBE):
             await super().tell(kind, subject)
-            return
+
+    def _is_refused(self, feature: Feature) -> bool:
+        return policy.refuses(feature, self._listener.identity.caller, self._exchange.client.name)
+
+    async def _deliver_mail(self) -> None:
         while self._mail:
             self._unread -= len(self._mail[0])
             await self._exchange.send_event(self._mail.popleft())
@@ -75,13 +82,9 @@ class SessionStream(Stream):
             self._exchange.client = session.client
             self._apply({"uris": session.state.uris, "ended": session.state.ended})
 
-    def _on_event(self, event: Json) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._apply, event)
-
     def _apply(self, event: Json) -> None:
         listener = self._listener
-        if event.get("ended") or event.get("stream", self._name) != self._name:
+        if event.get("ended") or event.get("opened_at", 0) > self._opened_at:
             listener.end()
         elif "uris" in event and event["uris"] != listener.uris:
             hub.current().follow(listener, event["uris"])

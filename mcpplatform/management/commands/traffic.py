@@ -3,10 +3,11 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
+from django.db.models import QuerySet
 
 from apps.protocol.versions import LATEST
 from apps.traffic import reports, retirement, signals
-from apps.traffic.models import Rule
+from apps.traffic.models import Bucket, Rule
 from mcpplatform.management.base import PlatformCommand, moment
 
 
@@ -24,7 +25,7 @@ class Command(PlatformCommand):
         )
         report.add_argument("--of", choices=[*signals.SUBJECTS, *signals.Health], metavar="SUBJECT")
         for each in (status, report):
-            each.add_argument("--days", type=int, default=30)
+            each.add_argument("--days", type=int, default=reports.RECENT.days)
         change = actions.add_parser("set", help="change a rule, and show whom that refuses")
         change.add_argument("subject", help=", ".join(signals.SUBJECTS))
         change.add_argument("mode", choices=Rule.Mode.values)
@@ -50,41 +51,31 @@ class Command(PlatformCommand):
         since = reports.since(timedelta(days=options["days"]))
         buckets = reports.visible_to(None).filter(start__gte=since)
         if options["action"] == "status":
-            rules = {rule.subject: _in_words(rule) for rule in retirement.rules()}
-            self._table(
-                [
-                    "subject",
-                    "rule",
-                    "requests",
-                    "callers",
-                    "last seen",
-                    "replacement",
-                    "earliest removal",
-                ],
-                (
-                    [use.subject, rules[use.subject], *use[2:], *use.standing[1:]]
-                    for use in reports.uses(buckets)
-                ),
-            )
-            return None
+            return self._status(buckets)
         by = [name.strip() for name in options["by"].split(",")]
-        rows = reports.summarize(reports.using(options["of"] or signals.REQUEST, buckets), by)
-        return self._table(
-            [*by, "count", "mean ms", "last seen"],
-            (
-                [
-                    *map(row.get, by),
-                    row["count"],
-                    round(1000 * row["seconds"] / row["count"], 1),
-                    row["last_seen"],
-                ]
-                for row in rows
-            ),
+        if options["of"] or "signal" not in by:
+            buckets = reports.using(options["of"] or signals.REQUEST, buckets)
+        return self._report(buckets, by)
+
+    def _status(self, buckets: QuerySet[Bucket]) -> None:
+        rules = {rule.subject: _in_words(rule) for rule in retirement.rules()}
+        heading = ["subject", "rule", "requests", "callers", "last seen"]
+        rows = (
+            [use.subject, rules[use.subject], *use[2:], *use.standing[1:]]
+            for use in reports.uses(buckets)
         )
+        self._table([*heading, "replacement", "earliest removal"], rows)
+
+    def _report(self, buckets: QuerySet[Bucket], by: list[str]) -> None:
+        rows = reports.summarize(buckets, by)
+        for row in rows:
+            row["mean_ms"] = round(1000 * row["seconds"] / row["count"], 1)
+        columns = [*by, "count", "mean_ms", "last_seen"]
+        self._table(columns, ([row[name] for name in columns] for row in rows))
 
     def _change(self, rule: Rule, *, preview: bool) -> None:
         affected = retirement.preview(rule)
-        callers = len({each.username for each in affected})
+        callers = len({each.caller for each in affected})
         self.stdout.write(f"Callers that this would have refused in the last 30 days: {callers}.")
         if affected:
             self._table(["caller", "teams", "client", "version", "requests", "last seen"], affected)
@@ -110,6 +101,8 @@ def _proposed(options: dict[str, Any]) -> Rule:
         "except_clients": options["except_client"],
     }
     if options["action"] == "canary":
+        if not 0 <= options["percent"] <= 100:
+            raise CommandError("The share of callers must be from 0 to 100.")
         return retirement.propose(LATEST, "percent", percent=100 - options["percent"], **exceptions)
     given = {name: options[name] for name in ("percent", "starts_at", "ends_at", "sunset")}
     return retirement.propose(options["subject"], options["mode"], **given, **exceptions)
