@@ -10,6 +10,8 @@ x-platform: &platform
     MCP_SECRET_KEY: "${MCP_SECRET_KEY:?make one with openssl rand -hex 32}"
     MCP_OLD_SECRET_KEYS: ${MCP_OLD_SECRET_KEYS:-}
     MCP_PUBLIC_URL: ${MCP_PUBLIC_URL:-http://localhost:${MCP_PORT:-8000}}
+    MCP_LOG_FORMAT: json
+    MCP_METRICS_TOKEN: ${MCP_METRICS_TOKEN:-}
     MCP_TOOLS: ${MCP_TOOLS:-}
     MCP_APPS: ${MCP_APPS:-}
   # The working directory, so MCP_TOOLS and MCP_APPS name files and packages inside it.

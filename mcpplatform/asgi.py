@@ -16,7 +16,7 @@ site = get_asgi_application()
 from django.conf import settings  # noqa: E402
 from django.core.signals import request_finished  # noqa: E402
 
-from apps.endpoint import health, hub  # noqa: E402
+from apps.endpoint import health, hub, metrics  # noqa: E402
 from apps.endpoint.application import Endpoint  # noqa: E402
 from apps.endpoint.exchange import Exchange, Receive, Scope, Send  # noqa: E402
 from apps.endpoint.legacy import sse  # noqa: E402
@@ -28,6 +28,7 @@ from apps.runtime import connections, loop  # noqa: E402
 _ROUTES = {
     "/mcp": Endpoint(),
     "/sse": sse.application,
+    "/metrics": metrics.scrape,
     "/healthz": health.alive,
     "/readyz": health.ready,
 }
@@ -54,6 +55,8 @@ async def _site(scope: Scope, receive: Receive, send: Send) -> None:
     async def replay() -> dict[str, Any]:
         return unread.pop() if unread else await receive()
 
+    if settings.SECURE_SSL_REDIRECT:
+        scope["scheme"] = "https"  # TLS ends at a proxy, which need not say so.
     await site(scope, replay, send)  # type: ignore[arg-type]
 
 

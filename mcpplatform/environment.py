@@ -32,6 +32,12 @@ def number(name: str, default: float) -> float:
     raise ImproperlyConfigured(f"{name} must be a positive number, not {text(name)!r}.")
 
 
+def choice(name: str, default: str, *others: str) -> str:
+    if (value := text(name, default).lower()) not in (default, *others):
+        raise ImproperlyConfigured(f"{name} must be {' or '.join([default, *others])}.")
+    return value
+
+
 def count(name: str, default: int) -> int:
     return max(1, int(number(name, default)))
 

@@ -24,6 +24,13 @@ MCP_MAX_WORKSPACE_BYTES = env.count("MCP_MAX_WORKSPACE_BYTES", MIB)
 MCP_PAGE_SIZE = env.count("MCP_PAGE_SIZE", 200)
 MCP_THREADS = env.count("MCP_THREADS", 32)
 MCP_CONNECTIONS = env.count("MCP_CONNECTIONS", 20)
+MCP_REQUESTS_A_MINUTE = env.count("MCP_REQUESTS_A_MINUTE", 1_500_000)
+MCP_MAX_REQUESTS = env.count("MCP_MAX_REQUESTS", 4000)
+MCP_MAX_CALLS_A_TOOLSET = env.count("MCP_MAX_CALLS_A_TOOLSET", 1000)
+MCP_MAX_RUNS_A_CALLER = env.count("MCP_MAX_RUNS_A_CALLER", 50_000)
+MCP_MAX_WORKSPACES_A_CALLER = env.count("MCP_MAX_WORKSPACES_A_CALLER", 10_000)
+MCP_MAX_STREAMS_A_CALLER = env.count("MCP_MAX_STREAMS_A_CALLER", 20_000)
+MCP_METRICS_TOKEN = env.text("MCP_METRICS_TOKEN")
 MCP_HOLD = timedelta(seconds=env.number("MCP_HOLD_SECONDS", 25))
 MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
 MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
@@ -33,6 +40,22 @@ REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
 DATABASES = {"default": env.database(MCP_DATA_DIR)}
 if REDIS_URL and "postgresql" not in DATABASES["default"]["ENGINE"]:
     raise ImproperlyConfigured("With REDIS_URL set, DATABASE_URL must name a PostgreSQL database.")
+_in_process = {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}
+_in_redis = {
+    "BACKEND": "django_redis.cache.RedisCache",
+    "LOCATION": REDIS_URL,
+    "KEY_PREFIX": "mcpplatform",
+    "OPTIONS": {
+        # With pickle, whoever could write to Redis could run code here.
+        "SERIALIZER": "django_redis.serializers.json.JSONSerializer",
+        "SOCKET_CONNECT_TIMEOUT": 0.5,
+        "SOCKET_TIMEOUT": 0.5,
+    },
+}
+CACHES = {
+    "default": _in_process,
+    "resources": _in_redis if REDIS_URL else {**_in_process, "LOCATION": "resources"},
+}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 DEBUG = False
@@ -46,7 +69,13 @@ ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_public_hosts, *env.items("
 MCP_ALLOWED_ORIGINS = CSRF_TRUSTED_ORIGINS + [
     origin.lower().rstrip("/") for origin in env.items("MCP_ALLOWED_ORIGINS")
 ]
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _public.scheme == "https"
+if SECURE_SSL_REDIRECT:
+    SECURE_SSL_HOST = _public.netloc
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_HSTS_SECONDS = 365 * 24 * 3600
+# HSTS for subdomains, and preloading, bind other sites too. That is for their owner to choose.
+SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 
 INSTALLED_APPS = [
     "mcpplatform",
@@ -62,9 +91,11 @@ INSTALLED_APPS = [
     "apps.access",
     "apps.catalog",
     "apps.traffic",
+    "apps.limits",
     "apps.runs",
     "apps.approvals",
     "apps.workspaces",
+    "apps.monitoring",
     "apps.endpoint.legacy",
     "apps.console",
     *MCP_APPS,
@@ -130,8 +161,16 @@ REST_FRAMEWORK = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
+    "formatters": {
+        "text": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"},
+        "json": {"()": "apps.runtime.logs.JsonFormatter"},
+    },
+    "handlers": {
+        "stderr": {
+            "class": "logging.StreamHandler",
+            "formatter": env.choice("MCP_LOG_FORMAT", "text", "json"),
+        }
+    },
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "mcpplatform": {"level": env.log_level("MCP_LOG_LEVEL", "INFO")},

@@ -52,7 +52,7 @@ class Endpoint:
             return await streamable.post(exchange, body)
         if request := _admit(exchange, body):
             exchange.cancel_on_disconnect()
-            result = await methods.handler(request.method)(exchange, caller, request)
+            result = await methods.serve(exchange, caller, request)
             if "inputRequests" in result:
                 tally.use_questions(exchange, result)
             exchange.outcome = tally.outcome_of(result)

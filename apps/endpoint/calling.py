@@ -7,6 +7,7 @@ from apps.authoring import Caller, ToolError
 from apps.catalog import builtin, registry
 from apps.catalog.arguments import InvalidArguments
 from apps.catalog.operations import Operation
+from apps.endpoint import caching, limiting
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.listing import cache_hints
 from apps.engine import direct, holding
@@ -57,8 +58,7 @@ async def read_resource(exchange: Exchange, caller: Caller, request: Request) ->
         raise ProtocolError(str(error), data={"uri": uri}) from None
     if "contents" not in result:
         return result
-    # What depends on a person's answers may not be reused.
-    return result | cache_hints(operation.options.cache if operation.direct else timedelta())
+    return cache_hints(timedelta()) | result
 
 
 def _start(
@@ -78,11 +78,16 @@ def _start(
             headers.check_arguments(
                 exchange.headers, operation.headers, given, required=not exchange.is_old
             )
+    if operation.toolset is not builtin.platform:
+        limiting.capacity.enter_toolset(operation.toolset.name)
+        exchange.toolset = operation.toolset.name
     call = Call(operation, name, caller, request.client, exchange, given, values)
     call.request_state = request.params.request_state or None
     if operation.direct and operation.toolset is not builtin.platform:
         if call.request_state:
             raise RefusedState(f"{operation.name} asks nothing, so no requestState is its own.")
+        if operation.options.cache and not operation.parser.has_handles:
+            return caching.read(call, direct.call)
         return direct.call(call)
     call.responses = request.params.input_responses
     call.keys = _idempotency_keys(exchange, request)

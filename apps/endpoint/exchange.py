@@ -46,6 +46,7 @@ class Exchange(Link):
     method = ""
     meta = Meta()
     operation: Operation | None = None
+    toolset = ""  # The one whose room it takes up, while it does.
     is_old = False
     transport = "http"
     outcome = "ok"

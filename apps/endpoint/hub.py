@@ -1,9 +1,12 @@
 """This process's open streams, and which events concern each. Lives on the event loop."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
+
+from django.conf import settings
 
 from apps.access import callers, changes
 from apps.access.callers import Identity
@@ -11,12 +14,13 @@ from apps.catalog import registry
 from apps.endpoint import credentials
 from apps.endpoint.credentials import Credential
 from apps.events import bus
-from apps.protocol.errors import ProtocolError
+from apps.protocol.errors import ProtocolError, too_many
 from apps.protocol.wire import Json
 from apps.runs import transitions
 from apps.runtime import connections
 
 RECHECK_PAUSE = 1.0
+FULL_PAUSE = 30.0
 
 
 class Listener:
@@ -63,6 +67,7 @@ class Hub:
         self._by_credential: dict[Credential, set[Listener]] = {}
         self._by_interest: dict[Hashable, set[Listener]] = {}
         self._task_subscribers: dict[str, Callable[[Json], None]] = {}
+        self._open_by_user: Counter[int] = Counter()
         self._access_changed = False
         self._rechecking: asyncio.Task[None] | None = None
         bus.subscribe(registry.TOPIC, partial(self._soon, self._on_catalog))
@@ -70,6 +75,10 @@ class Hub:
         bus.subscribe(bus.RECONNECTED, partial(self._soon, self._on_reconnect))
 
     def add(self, listener: Listener) -> None:
+        user_id, most = listener.identity.caller.user_id, settings.MCP_MAX_STREAMS_A_CALLER
+        if self._open_by_user[user_id] >= most:
+            raise too_many(f"{most:,} open streams for each caller", FULL_PAUSE)
+        self._open_by_user[user_id] += 1
         self._by_credential.setdefault(listener.credential, set()).add(listener)
         for interest in _interests(listener):
             self._by_interest.setdefault(interest, set()).add(listener)
@@ -83,6 +92,7 @@ class Hub:
             listener.end()
 
     def remove(self, listener: Listener) -> None:
+        self._open_by_user[listener.identity.caller.user_id] -= 1
         _discard(self._by_credential, listener.credential, listener)
         for interest in _interests(listener):
             _discard(self._by_interest, interest, listener)

@@ -4,11 +4,13 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from apps.authoring import Caller
-from apps.endpoint import calling, completing, listing, subscriptions, tally, tasks
+from apps.endpoint import calling, completing, limiting, listing, subscriptions, tally, tasks
 from apps.endpoint.exchange import Exchange
+from apps.limits import rates
 from apps.protocol import errors, versions
 from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
+from apps.runtime import tracing
 
 Handler: TypeAlias = Callable[[Exchange, Caller, Request], Awaitable[JsonObject]]
 
@@ -27,8 +29,44 @@ HANDLERS: dict[str, Handler] = {
 tally.known_methods.update({name: name for name in HANDLERS})
 
 
-def handler(method: str) -> Handler:
+async def serve(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+    """For a request of any revision whose headers have been checked."""
+    handler = HANDLERS.get(request.method)
+    if handler is None:
+        raise errors.unknown_method(request.method)
+    limiting.backstop.charge(caller, exchange.began)
+    if rates.configured:
+        await limiting.charge_configured(exchange, caller, request)
+    if handler is subscriptions.listen:  # Streams have a cap of their own.
+        return await handler(exchange, caller, request)
+    size = len(request.params.arguments)
+    limiting.capacity.enter(size)
     try:
-        return HANDLERS[method]
-    except KeyError:
-        raise errors.unknown_method(method) from None
+        if tracing.tracer:
+            return await _traced(handler, exchange, caller, request)
+        return await handler(exchange, caller, request)
+    finally:
+        limiting.capacity.leave(size, exchange.toolset)
+        exchange.toolset = ""
+
+
+async def _traced(
+    handler: Handler, exchange: Exchange, caller: Caller, request: Request
+) -> JsonObject:
+    sent = exchange.headers.get(b"traceparent", b"").decode("latin-1")
+    parent = tracing.carrier(request.meta.traceparent or sent, request.meta.tracestate)
+    about = {
+        "mcp.method.name": request.method,
+        "mcp.protocol.version": request.client.protocol_version,
+    }
+    with tracing.span(request.method, about, parent, is_server=True) as span:
+        exchange.trace = tracing.current()
+        try:
+            result = await handler(exchange, caller, request)
+        finally:
+            if operation := exchange.operation:
+                span.update_name(f"{request.method} {operation.name}")
+                span.set_attribute("mcpplatform.team", operation.toolset.team)
+        if tally.outcome_of(result) == "tool_error":
+            tracing.fail(span, "tool_error")
+        return result

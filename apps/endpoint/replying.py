@@ -33,6 +33,8 @@ async def see_through(exchange: Exchange, work: Awaitable[None]) -> None:
         tally.note_error(exchange, problem)
         problem = exchange.reword(problem) if exchange.reword else problem
         extra = _HEADERS_BY_STATUS.get(problem.status, ())
+        if problem.code == errors.TOO_MANY and problem.status == 429:
+            extra = [(b"retry-after", b"%d" % problem.data[errors.RETRY_AFTER])]
         await exchange.respond(problem.status, replies.error(exchange.request_id, problem), extra)
     finally:
         exchange.close()

@@ -27,7 +27,7 @@ _HEALTH_OF_CODE = {
     errors.HEADER_MISMATCH: Health.HEADER_MISMATCH,
     errors.UNSUPPORTED_VERSION: Health.VERSION_ERROR,
 }
-_OUTCOME_OF_STATUS = {401: "unauthenticated", 403: "forbidden", 503: "unavailable"}
+_OUTCOME_OF_STATUS = {401: "unauthenticated", 403: "forbidden", 429: "limited", 503: "unavailable"}
 # A client chooses these, so anything else is counted as one value.
 _VERSIONS = {name: name for name in ("", *signals.REVISIONS)}
 known_methods = {name: name for name in ("", *FEATURE_OF_METHOD)}

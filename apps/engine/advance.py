@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import time
 from typing import Any
 
 from apps.authoring import Expired
@@ -14,11 +15,12 @@ from apps.engine.link import Link
 from apps.engine.outcomes import Outcome
 from apps.engine.stops import Abandoned, Cancelled, Halted, Misuse, Released, Stop
 from apps.protocol.errors import INTERNAL_ERROR
-from apps.runs import cancelling, doubt, leases, lookup
+from apps.runs import cancelling, doubt, leases, lookup, usage
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Entry, Run
 from apps.runs.states import Kind, Status
-from apps.runtime import clock, connections
+from apps.runtime import clock, connections, logs, tracing
+from apps.traffic.signals import EXECUTION
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -46,13 +48,28 @@ def execute(
     try:
         with keeper.keeping(lease):
             # What the author's code leaves in context variables must not reach the next run.
-            contextvars.copy_context().run(_execute, lease, operation, link, values)
+            contextvars.copy_context().run(_observed, lease, operation, link, values)
     except LeaseLost:
         return lookup.load(run.id) or run
     except Abandoned as stop:
         error = stop.__cause__ or stop
         raise error from error.__cause__  # The driver's error says whether it is an outage.
     return run
+
+
+def _observed(
+    lease: Lease, operation: Operation, link: Link, values: dict[str, Any] | None
+) -> None:
+    run, began = lease.run, time.monotonic()
+    about = {"run_id": run.id, "team": run.team, "tool": operation.name}
+    logs.about.set(about | ({"trace_id": run.trace["traceparent"][3:35]} if run.trace else {}))
+    try:
+        with tracing.span(f"run {operation.name}", {"mcpplatform.run": run.id}, run.trace) as span:
+            _execute(lease, operation, link, values)
+            if run.status in (Status.FAILED, Status.IN_DOUBT):
+                tracing.fail(span, str(run.status))
+    finally:
+        usage.count(run, EXECUTION, seconds=time.monotonic() - began)
 
 
 def _execute(lease: Lease, operation: Operation, link: Link, values: dict[str, Any] | None) -> None:

@@ -10,7 +10,7 @@ from apps.engine import outcomes
 from apps.engine.calls import Call, handles_in
 from apps.engine.context import ReadOnlyContext
 from apps.protocol.wire import JsonObject
-from apps.runtime import canonical, connections, lanes
+from apps.runtime import canonical, connections, lanes, tracing
 from apps.traffic.signals import Health
 
 
@@ -45,6 +45,9 @@ def _cancels_request(error: BaseException) -> bool:
 def _call_sync(call: Call, context: ReadOnlyContext | None) -> JsonObject:
     if context:
         _check_handles(call, context)
+    if call.link.trace:  # A thread starts with no span in progress.
+        with tracing.span(f"execute {call.operation.name}", {}, call.link.trace):
+            return call.operation.render(_invoke(call, context), call.name)
     return call.operation.render(_invoke(call, context), call.name)
 
 

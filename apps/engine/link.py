@@ -3,12 +3,14 @@
 from collections.abc import Set
 
 from apps.protocol.requests import LogLevel
+from apps.runtime.tracing import Carrier
 
 
 class Link:
     """This one leads nowhere, as in the background. The endpoint's leads to a client."""
 
     gone = False
+    trace: Carrier | None = None  # The span of the request.
     signals: Set[str] = frozenset()  # To be counted with the request.
     pauses_run = True  # Whether a run that writes starts no new step once this is gone.
     progressed_at = 0.0  # When progress last went out, by `time.monotonic`.

@@ -15,8 +15,9 @@ from apps.engine import keeper, sweeper
 from apps.engine.background import Runner
 from apps.engine.execution import draining
 from apps.events import bus
+from apps.limits import rates
 from apps.runs import transitions
-from apps.runtime import clock, connections, loop, sealing
+from apps.runtime import clock, connections, loop, sealing, tracing
 from apps.runtime.ticker import Ticker
 from apps.traffic import buckets, policy
 
@@ -38,6 +39,7 @@ class Engine:
 
     def start(self) -> None:
         registry.current()
+        tracing.start()
         draining.clear()
         self._deadline = None
         if settings.REDIS_URL:
@@ -64,6 +66,7 @@ class Engine:
         """Let the steps in flight finish. Each run is then queued for another process."""
         if not keeper.wait_until_idle(self.drain()):
             logger.warning("Stopping with steps unfinished in %s.", sorted(keeper.live_run_ids()))
+        tracing.stop()
         for ticker in self._tickers:
             ticker.stop()
         with suppress(*connections.DATABASE_AWAY):
@@ -73,6 +76,7 @@ class Engine:
     def _keep_in_step(self) -> None:
         changes.poll()
         policy.load()
+        rates.load()
         clock.synchronize()
         if not self._has_keys:
             self._has_keys = bool(sealing.load_keys())

@@ -8,7 +8,7 @@ from apps.engine.execution import Execution
 from apps.engine.stops import Halted, Misuse
 from apps.runs.models import Entry
 from apps.runs.states import Kind, State
-from apps.runtime import canonical
+from apps.runtime import canonical, tracing
 
 # A step that takes its process down every time must not do so for ever.
 MAX_CRASHES = 10
@@ -21,7 +21,12 @@ def perform(execution: Execution, step: Step) -> Any:
             execution.before_new_work()
             if not is_new:
                 _prepare_to_repeat(execution, entry)
-            Attempt(execution, step, entry).make()
+            about: dict[str, str | int] = {
+                "mcpplatform.step.kind": str(entry.kind),
+                "mcpplatform.attempt": entry.attempt,
+            }
+            with tracing.span(f"step {entry.name}", about):
+                Attempt(execution, step, entry).make()
         if step.kind != Kind.WORKSPACE:
             execution.just_agreed.clear()
         if entry.state == State.DONE:

@@ -88,6 +88,7 @@ def _new_run(call: Call, digest: str) -> Run:
         client_id=caller.client_id,
         credential=caller.credential,
         client=msgspec.structs.asdict(call.client),
+        trace=call.link.trace,
         method=operation.method,
         name=call.name,
         toolset=operation.toolset.name,

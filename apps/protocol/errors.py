@@ -1,5 +1,6 @@
 """JSON-RPC errors, each with the HTTP status that carries it."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
+TOO_MANY = 429  # Outside the range that JSON-RPC reserves, as the specification asks.
+RETRY_AFTER = "retryAfterSeconds"
 
 _STATUS = {
     PARSE_ERROR: 400,
@@ -71,6 +74,12 @@ def refused(status: int, message: str) -> ProtocolError:
 
 def unavailable(reason: str) -> ProtocolError:
     return ProtocolError(f"{reason} Try again shortly.", code=INTERNAL_ERROR, status=503)
+
+
+def too_many(limit: str, seconds: float) -> ProtocolError:
+    wait = max(1, math.ceil(seconds))
+    message = f"Over the limit of {limit}, so nothing was done. Try again in {wait} s."
+    return ProtocolError(message, code=TOO_MANY, data={RETRY_AFTER: wait}, status=429)
 
 
 def unknown_method(method: str) -> ProtocolError:

@@ -38,6 +38,8 @@ class Meta(Struct):
     info: Implementation | None = field(default=None, name=_RESERVED + "clientInfo")
     log_level: LogLevel | None = field(default=None, name=_RESERVED + "logLevel")
     progress_token: int | str | None = field(default=None, name="progressToken")
+    traceparent: Any = None
+    tracestate: Any = None
     idempotency_key: str | int | None = field(default=None, name="mcpplatform/idempotencyKey")
 
 

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
+from django.conf import settings
 from django.db import IntegrityError, transaction
 from django.db.models import F
 
 from apps.access import audit
 from apps.authoring import ToolError
-from apps.protocol.errors import quote, unavailable
+from apps.limits.quotas import Quota
+from apps.protocol.errors import quote, too_many, unavailable
 from apps.runs import transitions, usage
 from apps.runs.models import IdempotencyKey, Run
-from apps.runs.states import KeySource
+from apps.runs.states import FINISHED, KeySource, Status
 from apps.runtime import clock, commits, statements
 from apps.runtime.statements import Exists
 from apps.traffic.signals import Health
@@ -24,6 +26,12 @@ REPEAT_WINDOW = timedelta(seconds=60)
 MAX_AUDITED_DUPLICATES = 100
 _MAX_TRIES = 5
 _UNLESS_TAKEN = "ON CONFLICT DO NOTHING"
+FULL_PAUSE = 30.0
+
+_open_runs = Quota(
+    lambda user_id: Run.objects.filter(user_id=user_id, status__in=set(Status) - FINISHED).count(),
+    lambda: settings.MCP_MAX_RUNS_A_CALLER,
+)
 
 
 class KeyConflict(ToolError):
@@ -36,8 +44,9 @@ class KeyConflict(ToolError):
 
 def admit(run: Run, keys: Sequence[IdempotencyKey]) -> IdempotencyKey | None:
     """Store `run` and return None, or return the key by which an earlier run has this call."""
+    has_room = _open_runs.take(run.user_id)
     for _ in range(_MAX_TRIES):
-        if _insert(run, keys):
+        if has_room and _insert(run, keys):
             return None
         slots = IdempotencyKey.objects.filter(slot__in=[key.slot for key in keys])
         taken = list(slots.select_related("run").order_by("run_id"))
@@ -47,6 +56,8 @@ def admit(run: Run, keys: Sequence[IdempotencyKey]) -> IdempotencyKey | None:
                 IdempotencyKey.objects.filter(slot=key.slot, run=key.run).delete()
         if holders:
             return _join(run, keys, holders)
+        if not has_room:
+            raise too_many(f"{_open_runs.cap():,} unfinished runs for each caller", FULL_PAUSE)
     raise unavailable("Too many identical calls arrived at once.")
 
 

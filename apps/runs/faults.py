@@ -30,7 +30,7 @@ def report(
     text = storable(scrub("".join(traceback.format_exception(error)), hidden))
     if len(text) > MAX_TRACEBACK:
         text = f"{text[: MAX_TRACEBACK // 2]}\n…\n{text[-MAX_TRACEBACK // 2 :]}"
-    logger.error("%s in %r %s\n%s", reference, subject, run_id, text)
+    logger.error("%s in %r %s\n%s", reference, subject, run_id, text, extra={"run_id": run_id})
     if _saving.unfinished < MAX_UNSAVED:
         fault = Fault(
             reference, team=team, subject=storable(subject), run_id=run_id, traceback=text

@@ -39,6 +39,7 @@ class Run(models.Model):
     client_id = models.CharField(max_length=200, blank=True)
     credential = models.CharField(max_length=200)
     client = JsonText()
+    trace = JsonText(null=True)  # The span that began it, which all of its work goes under.
 
     # What for. `name` is a tool's or prompt's name, or a resource's URI.
     method = models.CharField(max_length=32)

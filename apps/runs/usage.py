@@ -5,12 +5,11 @@ from apps.protocol.versions import READ_RESOURCE
 from apps.runs.models import Run
 from apps.traffic import counters
 from apps.traffic.counters import Dimensions
-from apps.traffic.signals import Health
 
 
-def count(run: Run, signal: Health, outcome: str = "") -> None:
+def count(run: Run, signal: str, outcome: str = "", seconds: float = 0.0) -> None:
     key = Dimensions(
-        signal.value,
+        str(signal),
         run.client["protocol_version"],
         client_name=run.client["name"],
         client_version=run.client["version"],
@@ -21,4 +20,4 @@ def count(run: Run, signal: Health, outcome: str = "") -> None:
         method=run.method,
         outcome=outcome,
     )
-    bus.after_commit(lambda: counters.count(key))
+    bus.after_commit(lambda: counters.count(key, seconds))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from django.conf import settings
 
-from apps.protocol.errors import unavailable
+from apps.protocol.errors import ProtocolError, unavailable
 from apps.runtime import connections
 
 R = TypeVar("R")
@@ -19,6 +19,7 @@ _Job: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any
 IDLE_THREAD_LIFE = 30.0
 PLATFORM_THREADS = 8
 DATABASE_PATIENCE = 5.0
+QUEUE_PATIENCE = 20.0
 
 logger = logging.getLogger("mcpplatform.threads")
 
@@ -32,16 +33,35 @@ class Lane:
         self.unfinished = 0
         self._threads = 0
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._waiting: set[asyncio.Future[Any] | None] = set()
         self._lock = threading.Lock()
 
     def run(self, function: Callable[..., R], *args: Any) -> "asyncio.Future[R]":
         """A job whose future is cancelled before a thread takes it never starts."""
         future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+        if self.unfinished >= self.size:
+            self._queue(future)
         self._add((function, args, future))
         return future
 
     def submit(self, function: Callable[..., object], *args: Any) -> None:
         self._add((function, args, None))
+
+    def _queue(self, future: "asyncio.Future[Any]") -> None:
+        """Every thread is taken, so bound how many jobs wait, and for how long."""
+        if self.unfinished >= self.size + settings.MCP_MAX_REQUESTS:
+            raise self._too_busy()
+        self._waiting.add(future)
+        timer = future.get_loop().call_later(QUEUE_PATIENCE, self._give_up, future)
+        future.add_done_callback(lambda _: timer.cancel())
+
+    def _give_up(self, future: "asyncio.Future[Any]") -> None:
+        with self._lock:
+            if future in self._waiting and not future.done():
+                future.set_exception(self._too_busy())
+
+    def _too_busy(self) -> ProtocolError:
+        return unavailable(f"Every thread of {self.name} is busy, so nothing was done.")
 
     def _add(self, job: _Job) -> None:
         with self._lock:
@@ -72,7 +92,10 @@ class Lane:
         args: tuple[Any, ...],
         future: "asyncio.Future[Any] | None",
     ) -> None:
-        if future is not None and future.cancelled():
+        if future in self._waiting:
+            with self._lock:
+                self._waiting.discard(future)
+        if future is not None and future.done():
             return
         value = failure = None
         try:

@@ -80,6 +80,13 @@ def replacing(model: type[Model], *unique: str) -> str:
 
 
 @cache
+def adding(model: type[Model], *totals: str) -> str:
+    """An `on_conflict` that adds to the `totals` of the row which has the same id."""
+    sums = ", ".join(f'"{n}" = {_table(model)}."{n}" + excluded."{n}"' for n in totals)
+    return f"ON CONFLICT (id) DO UPDATE SET {sums}"
+
+
+@cache
 def fields_of(model: type[Model]) -> dict[str, _Field]:
     concrete = cast("list[_Field]", model._meta.concrete_fields)
     return {field.attname: field for field in concrete if not isinstance(field, AutoField)}

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from django.conf import settings
 from django.db import transaction
+from django.dispatch import Signal
 
 from apps.protocol import wire
 from apps.runtime import clock, commits, statements
@@ -21,9 +22,9 @@ HOURS_KEPT_FOR = timedelta(days=2)
 BATCH = 1000
 
 TOTALS = ("count", "seconds", "over_10_ms", "over_100_ms", "over_1_s", "over_10_s")
-_ADD = "ON CONFLICT (id) DO UPDATE SET " + ", ".join(
-    f'"{name}" = "{Bucket._meta.db_table}"."{name}" + excluded."{name}"' for name in TOTALS
-)
+
+# Sent with the `buckets` of a batch, inside the transaction that stores it.
+flushing = Signal()
 
 
 class Flusher:
@@ -49,6 +50,7 @@ class Flusher:
             last, _ = marks.get_or_create(process=self._process, defaults={"batch": 0})
             if last.batch < self._batch:
                 add(self._unstored)
+                flushing.send(Flusher, buckets=self._unstored)
                 last.batch, last.at = self._batch, clock.now()
                 last.save()
         self._unstored = []
@@ -62,7 +64,8 @@ def bucket(start: datetime, is_day: bool, key: Key, totals: Sequence[float]) -> 
 def add(buckets: Iterable[Bucket]) -> None:
     # In one order everywhere, so that two processes cannot deadlock.
     ordered = sorted(buckets, key=attrgetter("id"))
-    commits.commit_all([[statements.insert(each, on_conflict=_ADD)] for each in ordered])
+    summed = statements.adding(Bucket, *TOTALS)
+    commits.commit_all([[statements.insert(each, on_conflict=summed)] for each in ordered])
 
 
 def tidy_batch() -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from apps.protocol import versions
 
 REQUEST = ""
+EXECUTION = "execution"  # One stretch of a run on a thread, with the time that it took.
 
 
 class Feature(StrEnum):

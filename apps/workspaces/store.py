@@ -14,6 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from apps.authoring import Caller, Handle, ToolError, Toolset
 from apps.authoring.handles import workspace_type
 from apps.catalog import registry
+from apps.limits.quotas import Quota
 from apps.protocol import wire
 from apps.protocol.errors import quote
 from apps.protocol.wire import JsonObject
@@ -28,6 +29,11 @@ KEPT_REVISIONS = 100
 SMALLEST_SLIDE = timedelta(minutes=1)
 
 _is_handle = re.compile(HANDLE).fullmatch
+# Closing or revoking one ends its lifetime too.
+_open_workspaces = Quota(
+    lambda user_id: Workspace.objects.filter(user_id=user_id, expires_at__gt=clock.now()).count(),
+    lambda: settings.MCP_MAX_WORKSPACES_A_CALLER,
+)
 
 
 class Store:
@@ -43,6 +49,11 @@ class Store:
     def create(self, state: T, shared_with: str | None) -> Handle[T]:
         if shared_with and shared_with not in self._caller.teams:
             raise ToolError(f"You cannot share with the team {quote(shared_with)}: not a member.")
+        if not _open_workspaces.take(self._caller.user_id):
+            raise ToolError(
+                f"You have {_open_workspaces.cap():,} open workspaces, the most that a caller may. "
+                "Use one of them, or close one."
+            )
         kind = workspace_type(type(state))
         workspace = Workspace(
             type=kind.name,

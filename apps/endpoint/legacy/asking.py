@@ -36,7 +36,7 @@ async def converse(exchange: Exchange, caller: Caller, request: Request) -> Json
     """Play the part of a 2026 client, which retries until the result is complete."""
     while True:
         try:
-            result = await methods.handler(request.method)(exchange, caller, request)
+            result = await methods.serve(exchange, caller, request)
         except ProtocolError as error:
             if error.code != errors.MISSING_CAPABILITY or request.method != versions.CALL_TOOL:
                 raise

@@ -43,6 +43,7 @@ class Migration(migrations.Migration):
                 ("client_id", models.CharField(blank=True, max_length=200)),
                 ("credential", models.CharField(max_length=200)),
                 ("client", apps.runtime.fields.JsonText()),
+                ("trace", apps.runtime.fields.JsonText(null=True)),
                 ("method", models.CharField(max_length=32)),
                 ("name", models.TextField()),
                 ("toolset", models.CharField(max_length=64)),

@@ -1,0 +1,30 @@
+from django.db import models
+
+
+class RateLimit(models.Model):
+    class Scope(models.TextChoices):  # From narrow to wide, the order in which they are charged.
+        CALLER = "caller"
+        TEAM = "team", "All members of a team together"
+        TOOL = "tool", "All callers of a tool together"
+
+    class Methods(models.TextChoices):
+        CALL = "call", "Tool calls, prompts and resource reads"
+        LIST = "list", "Lists, discovery and completions"
+
+    scope = models.CharField(max_length=16, choices=Scope)
+    # A username, team or tool. Empty means each of them, unless one has a limit of its own.
+    subject = models.CharField(max_length=200, blank=True)
+    methods = models.CharField(max_length=16, choices=Methods)
+    requests = models.PositiveIntegerField()
+    seconds = models.PositiveIntegerField()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["scope", "subject", "methods", "seconds"], name="mcp_one_rate_a_span"
+            )
+        ]
+
+    def __str__(self) -> str:
+        whom = f"the {self.scope} {self.subject}" if self.subject else f"each {self.scope}"
+        return f"{self.requests:,} {self.methods} requests in {self.seconds:,} s for {whom}"

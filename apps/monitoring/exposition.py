@@ -1,0 +1,66 @@
+"""The text that Prometheus scrapes."""
+
+from collections.abc import Iterator
+
+from django.db.models import Count, Min
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from apps.monitoring.models import Total
+from apps.monitoring.totals import EXECUTIONS, LABELS, REQUESTS, SIGNALS
+from apps.runs.models import Run
+from apps.runs.states import FINISHED, Status
+from apps.runtime import clock
+from apps.traffic.buckets import TOTALS
+from apps.traffic.counters import SLOW
+
+
+class _FromDatabase(Collector):
+    def collect(self) -> Iterator[Metric]:
+        yield from _totals()
+        yield from _open_runs()
+
+
+def render() -> bytes:
+    return generate_latest(_FromDatabase())
+
+
+def _totals() -> list[Metric]:
+    requests = CounterMetricFamily("mcp_requests", "Requests answered.", labels=LABELS[REQUESTS])
+    latency = HistogramMetricFamily(
+        "mcp_request_duration_seconds", "Time to answer a request.", labels=LABELS[REQUESTS]
+    )
+    signals = CounterMetricFamily(
+        "mcp_signals", "Uses of deprecated features, and signs of trouble.", labels=LABELS[SIGNALS]
+    )
+    executing = CounterMetricFamily(
+        "mcp_run_execution_seconds", "Time that runs held a thread.", labels=LABELS[EXECUTIONS]
+    )
+    for row in Total.objects.order_by("id"):
+        if row.metric == REQUESTS:
+            requests.add_metric(row.labels, row.count)
+            slower = (getattr(row, name) for name in TOTALS[-len(SLOW) :])
+            within = [(str(s), row.count - n) for s, n in zip(SLOW, slower, strict=True)]
+            latency.add_metric(row.labels, [*within, ("+Inf", row.count)], row.seconds)
+        elif row.metric == EXECUTIONS:
+            executing.add_metric(row.labels, row.seconds)
+        else:
+            signals.add_metric(row.labels, row.count)
+    return [requests, latency, signals, executing]
+
+
+def _open_runs() -> list[Metric]:
+    labels = ["team", "status", "awaiting"]
+    runs = GaugeMetricFamily("mcp_open_runs", "Runs that have not finished.", labels=labels)
+    unfinished = Run.objects.filter(status__in=set(Status) - FINISHED)
+    for *values, count in unfinished.values_list(*labels).annotate(Count("id")).order_by(*labels):
+        runs.add_metric(values, count)
+    delay = GaugeMetricFamily(
+        "mcp_queue_delay_seconds", "How long the oldest queued run has waited.", labels=["queue"]
+    )
+    queued = Run.objects.filter(status=Status.QUEUED).values_list("queue")
+    for queue, since in queued.annotate(Min("updated_at")).order_by("queue"):
+        delay.add_metric([queue], max(0.0, (clock.now() - since).total_seconds()))
+    return [runs, delay]

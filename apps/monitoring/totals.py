@@ -1,0 +1,42 @@
+"""Keeping the series, in the same commit as the traffic that they sum up."""
+
+import hashlib
+from collections.abc import Iterable
+from operator import add
+from typing import Any
+
+from apps.monitoring.models import Total
+from apps.protocol import wire
+from apps.runtime import commits, statements
+from apps.traffic import signals
+from apps.traffic.buckets import TOTALS
+from apps.traffic.models import Bucket
+
+REQUESTS, SIGNALS, EXECUTIONS = "requests", "signals", "executions"
+# No caller and no client: their number has no bound that suits a time series.
+LABELS = {
+    REQUESTS: ("protocol_version", "method", "team", "tool", "outcome"),
+    SIGNALS: ("signal", "protocol_version", "team", "tool"),
+    EXECUTIONS: ("team", "tool"),
+}
+_METRIC_OF_SIGNAL = {signals.REQUEST: REQUESTS, signals.EXECUTION: EXECUTIONS}
+
+
+def add_buckets(buckets: Iterable[Bucket], **_: Any) -> None:
+    sums: dict[tuple[str, ...], list[float]] = {}
+    for bucket in buckets:
+        metric = _METRIC_OF_SIGNAL.get(bucket.signal, SIGNALS)
+        series = (metric, *(getattr(bucket, label) for label in LABELS[metric]))
+        figures = [getattr(bucket, name) for name in TOTALS]
+        sums[series] = list(map(add, sums.get(series, [0] * len(TOTALS)), figures))
+    rows = {
+        hashlib.sha256(wire.encode(series)).hexdigest()[:32]: (series[0], series[1:], *figures)
+        for series, figures in sums.items()
+    }
+    on_conflict = statements.adding(Total, *TOTALS)
+    commits.commit_all(
+        [
+            [statements.insert(Total(key, *rows[key]), on_conflict=on_conflict)]
+            for key in sorted(rows)
+        ]
+    )
