@@ -36,6 +36,15 @@ MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
 MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
 MCP_TRAFFIC_RETENTION = timedelta(days=env.number("MCP_TRAFFIC_DAYS", 400))
 
+_oauth_server = env.text("MCP_OAUTH_SERVER", "on").lower()
+if _oauth_server not in ("on", "off"):
+    raise ImproperlyConfigured("MCP_OAUTH_SERVER must be on or off.")
+MCP_OAUTH_SERVER = _oauth_server == "on"
+MCP_OAUTH_SCOPE = " ".join(env.items("MCP_OAUTH_SCOPE", ', "')) or "mcp"
+MCP_OAUTH_TRUSTED_HOSTS = [host.lower() for host in env.items("MCP_OAUTH_TRUSTED_HOSTS")]
+MCP_TOKEN_LIFETIME = timedelta(seconds=env.number("MCP_TOKEN_SECONDS", 900))
+MCP_ISSUERS = env.text("MCP_ISSUERS")
+
 REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
 DATABASES = {"default": env.database(MCP_DATA_DIR)}
 if REDIS_URL and "postgresql" not in DATABASES["default"]["ENGINE"]:
@@ -87,8 +96,11 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
+    "drf_spectacular_sidecar",  # Only its files, for the API's reference.
     "apps.runtime",
     "apps.access",
+    "oauth2_provider",
+    "apps.access.tokens",
     "apps.catalog",
     "apps.traffic",
     "apps.limits",
@@ -154,9 +166,37 @@ REST_FRAMEWORK = {
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_FILTER_BACKENDS": ["django_filters.rest_framework.DjangoFilterBackend"],
     "DEFAULT_PAGINATION_CLASS": "apps.api.pages.ById",
+    "DEFAULT_PARSER_CLASSES": ["rest_framework.parsers.JSONParser"],
+    "DEFAULT_SCHEMA_CLASS": "apps.api.describing.Description",
     "DEFAULT_METADATA_CLASS": None,
     "EXCEPTION_HANDLER": "apps.api.errors.to_response",
 }
+SPECTACULAR_SETTINGS = {
+    "TITLE": "mcpplatform",
+    "VERSION": MCP_SERVER_INFO["version"],
+    "DESCRIPTION": "A key with the scope `api` may GET. One with `operate` may also POST.",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "POSTPROCESSING_HOOKS": [],
+    "DISABLE_ERRORS_AND_WARNINGS": True,
+}
+
+# None of the toolkit's views is routed: apps/oauth has stricter ones over its validator and models.
+OAUTH2_PROVIDER = {
+    "ALLOWED_REDIRECT_URI_SCHEMES": ["https"],
+    "REFRESH_TOKEN_REUSE_PROTECTION": True,
+    **{
+        f"COMPLIANT_BCP_RFC9700_{practice}": True
+        for practice in (
+            *("IMPLICIT_GRANT", "PASSWORD_GRANT", "PKCE_METHOD", "ACCESS_TOKEN_TRANSPORT"),
+            *("AUTHZ_RESPONSE_ISS", "TOKEN_STORAGE"),
+        )
+    },
+}
+OAUTH2_PROVIDER_APPLICATION_MODEL = "oauth2_provider.Application"
+OAUTH2_PROVIDER_ACCESS_TOKEN_MODEL = "oauth2_provider.AccessToken"
+OAUTH2_PROVIDER_REFRESH_TOKEN_MODEL = "oauth2_provider.RefreshToken"
+OAUTH2_PROVIDER_ID_TOKEN_MODEL = "oauth2_provider.IDToken"
+MIGRATION_MODULES = {"oauth2_provider": "apps.access.tokens.migrations.toolkit"}
 
 LOGGING = {
     "version": 1,

@@ -98,7 +98,13 @@ class AuditEvent(models.Model):
     detail = JsonText(default=dict)
 
     class Meta:
-        indexes = [models.Index(fields=["team", "-id"], name="mcp_audit_by_team")]
+        indexes = [
+            models.Index(fields=["team", "-id"], name="mcp_audit_by_team"),
+            models.Index(fields=["actor", "-id"], name="mcp_audit_by_actor"),
+            models.Index(
+                fields=["action"], name="mcp_audit_by_action", opclasses=["varchar_pattern_ops"]
+            ),
+        ]
 
     def __str__(self) -> str:
         return f"{self.action} {self.subject}"

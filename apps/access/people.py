@@ -45,7 +45,7 @@ def add_user(
     if password or user.pk is None:
         user.set_password(password or None)
     user.is_superuser = user.is_staff = user.is_superuser or superuser
-    _save(user, username)
+    save_named(user, username)
     audit.record(action, username, by=by, superuser=user.is_superuser, password=bool(password))
     return user
 
@@ -63,7 +63,7 @@ def join(user: User, team_name: str, role: str = Role.MEMBER, *, by: User | None
         raise InvalidChange(f"There is no role {role!r}. Roles: {', '.join(Role.values)}.")
     team = Team.objects.filter(name=team_name).first()
     if team is None:
-        _save(team := Team(name=team_name), team_name)
+        save_named(team := Team(name=team_name), team_name)
     Membership.objects.update_or_create(user=user, team=team, defaults={"role": role})
     audit.record("team.joined", user.username, by=by, team=team_name, role=str(role))
 
@@ -76,17 +76,19 @@ def leave(user: User, team_name: str, *, by: User | None = None) -> None:
 
 
 @transaction.atomic
-def grant(toolset: str, grantee: Team | User, *, by: User | None = None) -> None:
+def grant(toolset: str, grantee: Team | User, *, by: User | None = None, owner: str = "") -> None:
     if not Grant.objects.filter(toolset=toolset, **_as_field(grantee)).exists():
-        _save(Grant(toolset=toolset, **_as_field(grantee)), toolset)
-        audit.record("grant.added", toolset, by=by, to=_describe(grantee))
+        save_named(Grant(toolset=toolset, **_as_field(grantee)), toolset)
+        audit.record("grant.added", toolset, by=by, team=owner, to=_describe(grantee))
 
 
 @transaction.atomic
-def revoke_grant(toolset: str, grantee: Team | User, *, by: User | None = None) -> None:
+def revoke_grant(
+    toolset: str, grantee: Team | User, *, by: User | None = None, owner: str = ""
+) -> None:
     if not Grant.objects.filter(toolset=toolset, **_as_field(grantee)).delete()[0]:
         raise InvalidChange(f"{toolset!r} is not granted to {_describe(grantee)}.")
-    audit.record("grant.revoked", toolset, by=by, to=_describe(grantee))
+    audit.record("grant.revoked", toolset, by=by, team=owner, to=_describe(grantee))
 
 
 def _as_field(grantee: Team | User) -> dict[str, Team | User]:
@@ -97,7 +99,7 @@ def _describe(grantee: Team | User) -> str:
     return f"{'team' if isinstance(grantee, Team) else 'user'} {grantee}"
 
 
-def _save(row: Model, name: str) -> None:
+def save_named(row: Model, name: str) -> None:
     try:
         row.clean_fields()
     except ValidationError as error:

@@ -10,7 +10,7 @@ from msgspec import Raw
 from apps.authoring import Caller, Toolset
 from apps.authoring.errors import DefinitionError
 from apps.authoring.toolset import Listing, watchers
-from apps.catalog import builtin, loading
+from apps.catalog import builtin, loading, switches
 from apps.catalog.compiling import CompiledToolset
 from apps.catalog.operations import Operation
 from apps.events import bus
@@ -71,7 +71,7 @@ class Catalog:
         return frozenset(name for name, each in toolsets if _visible(each.toolset, caller))
 
     def page(self, listing: str, caller: Caller, cursor: str | None) -> JsonObject:
-        names, entries = self._visible_entries(listing, self.visible_to(caller))
+        names, entries = self._visible_entries(listing, self.visible_to(caller), switches.off)
         start = bisect_right(names, cursors.read(listing, cursor)) if cursor else 0
         end = start + settings.MCP_PAGE_SIZE
         more = {"nextCursor": cursors.after(listing, names[end - 1])} if end < len(names) else {}
@@ -90,8 +90,12 @@ class Catalog:
         entry = name, operation.toolset.name, Raw(wire.encode(operation.describe()))
         self._entries.setdefault(listing, []).append(entry)
 
-    def _select(self, listing: str, toolsets: frozenset[str]) -> tuple[list[str], list[Raw]]:
+    def _select(
+        self, listing: str, toolsets: frozenset[str], off: frozenset[str]
+    ) -> tuple[list[str], list[Raw]]:
         chosen = [entry for entry in self._entries.get(listing, ()) if entry[1] in toolsets]
+        if listing == "tools":
+            chosen = [entry for entry in chosen if entry[0] not in off]
         return [entry[0] for entry in chosen], [entry[2] for entry in chosen]
 
 
@@ -125,4 +129,10 @@ def _announce(toolset: Toolset, listing: Listing, uri: str | None) -> None:
     bus.publish(TOPIC, {"toolset": toolset.name, "listing": listing, "uri": uri})
 
 
+def _announce_switch(toolset: str) -> None:
+    # Only here: each process reads the switches for itself.
+    bus.publish_here(TOPIC, {"toolset": toolset, "listing": "tools", "uri": None})
+
+
 watchers.append(_announce)
+bus.subscribe(switches.CHANGED, _announce_switch)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from datetime import timedelta
 
 from apps.authoring import Caller, ToolError
-from apps.catalog import builtin, registry
+from apps.catalog import builtin, registry, switches
 from apps.catalog.arguments import InvalidArguments
 from apps.catalog.operations import Operation
 from apps.endpoint import caching, limiting
@@ -18,6 +18,7 @@ from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
 from apps.runs.states import KeySource
+from apps.runtime import lanes
 
 MAX_KEY = 255
 
@@ -27,6 +28,10 @@ async def call_tool(exchange: Exchange, caller: Caller, request: Request) -> Jso
     operation = registry.current().find(request.method, name, caller)
     if operation is None:
         raise ProtocolError(f"Unknown tool {quote(name)}.")
+    if not switches.loaded:
+        await lanes.query(switches.load)
+    if name in switches.off and (notice := switches.notice(name)):
+        return replies.tool_error(f"{notice} This request started nothing.")
     try:
         given = operation.parser.decode(request.params.arguments)
         return await _start(exchange, caller, request, operation, name, given)

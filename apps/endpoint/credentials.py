@@ -25,6 +25,8 @@ class Credential(NamedTuple):
 def presented(exchange: Exchange) -> Credential:
     header = exchange.headers.get(b"authorization")
     if header is None:
+        if inside := exchange.scope.get("credential"):  # Nothing on the wire can set it.
+            return Credential(*inside)
         if settings.MCP_ANONYMOUS and origins.is_local(exchange):
             return Credential(settings.MCP_ANONYMOUS, callers.for_anonymous)
         raise refused(401, "This endpoint needs a key: send 'Authorization: Bearer <key>'.")

@@ -20,7 +20,7 @@ class Runner:
     def __init__(self, threads: int, queues: Collection[str] | None = None) -> None:
         """`threads` is for each toolset. With no `queues`, it serves all of them."""
         self._threads = threads
-        self._queues = queues
+        self.queues = queues
         self._lanes: dict[str, Lane] = {}
         self._offered: set[str] = set()
         self._lock = threading.Lock()
@@ -39,8 +39,8 @@ class Runner:
     def collect_overdue(self) -> None:
         """Take up the runs whose doorbell was lost, or rang in a process that is busy or gone."""
         overdue = Run.objects.filter(status=Status.QUEUED, due_at__lte=clock.now())
-        if self._queues is not None:
-            overdue = overdue.filter(queue__in=self._queues)
+        if self.queues is not None:
+            overdue = overdue.filter(queue__in=self.queues)
         # By tool, so that runs which this process cannot take hide none that it can.
         for kind in overdue.values("toolset", "method", "name", "version").distinct():
             lane = self._lane(kind["toolset"])

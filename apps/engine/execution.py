@@ -12,10 +12,12 @@ from django.db import connection
 
 from apps.access import callers
 from apps.authoring import Caller, Client, Handle, ToolError
+from apps.catalog import switches
 from apps.catalog.operations import Operation
 from apps.engine.journal import Journal
 from apps.engine.link import Link
 from apps.engine.stops import Abandoned, Cancelled, Halted, Misuse, Released, Stop
+from apps.protocol.versions import CALL_TOOL
 from apps.runs import transitions
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Entry, Run
@@ -27,6 +29,8 @@ from apps.workspaces.store import Store
 CALLER_PATIENCE = timedelta(hours=24)
 # A missing secret key is the operator's slip, so the run looks again rather than fail.
 KEY_PATIENCE = timedelta(minutes=1)
+# Switching a tool back on wakes its runs. This is for one that was just then going to sleep.
+SWITCH_PATIENCE = timedelta(minutes=1)
 
 # Set when the process is shutting down: steps in flight finish, and no other starts here.
 draining = threading.Event()
@@ -121,6 +125,9 @@ class Execution:
             self.lease.release(Status.QUEUED)
             raise Released
         authorize(self.run)
+        if self.run.method == CALL_TOOL and (notice := switches.notice(self.run.name)):
+            note = f"{notice} The run goes on when it is back on."
+            self.suspend(Awaiting.RETRY, clock.now() + SWITCH_PATIENCE, note=note)
         for handle in self.handles if self.just_agreed else ():
             try:
                 if handle.handle in self.just_agreed:

@@ -10,7 +10,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 
 from apps.access import changes
-from apps.catalog import registry
+from apps.catalog import registry, switches, workers
 from apps.engine import keeper, sweeper
 from apps.engine.background import Runner
 from apps.engine.execution import draining
@@ -31,6 +31,7 @@ class Engine:
         self._tickers: list[Ticker] = []
         self._has_keys = False
         self._flusher = buckets.Flusher()
+        self._heartbeat = workers.Heartbeat(runner.queues) if runner else None
         self._deadline: float | None = None
 
     @classmethod
@@ -53,7 +54,7 @@ class Engine:
             Ticker("watch", changes.POLL_INTERVAL, self._keep_in_step).start(),
             Ticker("keeper", keeper.INTERVAL, keeper.tick).start(),
             Ticker("sweeper", sweeper.INTERVAL, sweeper.Sweeper(self.runner).tick).start(),
-            Ticker("counters", buckets.FLUSH_INTERVAL, self._flusher.flush).start(),
+            Ticker("counters", buckets.FLUSH_INTERVAL, self._report).start(),
         ]
 
     def drain(self) -> float:
@@ -72,9 +73,17 @@ class Engine:
         with suppress(*connections.DATABASE_AWAY):
             connections.drop_if_dead()
             self._flusher.flush()
+            if self._heartbeat:
+                self._heartbeat.leave()
+
+    def _report(self) -> None:
+        self._flusher.flush()
+        if self._heartbeat:
+            self._heartbeat.beat_if_due()
 
     def _keep_in_step(self) -> None:
         changes.poll()
+        switches.load()
         policy.load()
         rates.load()
         clock.synchronize()

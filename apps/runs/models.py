@@ -92,6 +92,12 @@ class Run(models.Model):
                 name="mcp_runs_finished",
                 condition=models.Q(finished_at__isnull=False),
             ),
+            # Written once, as a run ends. A resource's URI can be too long for an index.
+            models.Index(
+                fields=["name"],
+                name="mcp_runs_by_tool",
+                condition=models.Q(finished_at__isnull=False, method="tools/call"),
+            ),
         ]
 
     def __str__(self) -> str:
@@ -152,6 +158,18 @@ class IdempotencyKey(models.Model):
     expires_at = models.DateTimeField(null=True)
     replays = models.PositiveIntegerField(default=0)
     conflicts = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        # Partial, so that a call with no key of its own writes to none of them.
+        indexes = [
+            models.Index(fields=["text"], name="mcp_keys_by_text", condition=models.Q(text__gt="")),
+            models.Index(
+                fields=["run"], name="mcp_keys_replayed", condition=models.Q(replays__gt=0)
+            ),
+            models.Index(
+                fields=["run"], name="mcp_keys_in_conflict", condition=models.Q(conflicts__gt=0)
+            ),
+        ]
 
     def __str__(self) -> str:
         return self.text or self.get_source_display()

@@ -8,9 +8,10 @@ from django.db.models import Q, QuerySet
 from apps.access import people
 from apps.access.errors import InvalidChange
 from apps.access.models import AuditEvent
+from apps.catalog.workers import Fleet
 from apps.protocol.wire import Json, JsonObject
 from apps.runs import cancelling, doubt
-from apps.runs.models import Entry, Fault, Run
+from apps.runs.models import Entry, Fault, IdempotencyKey, Run
 from apps.runs.states import NEXT, Kind, Status
 from apps.runtime import clock
 
@@ -18,6 +19,9 @@ from apps.runtime import clock
 STUCK_AFTER = timedelta(seconds=30)
 # What a step returns or raises is the toolset's own business: callers get only the result.
 _INNER_KINDS = (Kind.STEP, Kind.IDEMPOTENT_STEP, Kind.ATOMIC_STEP, Kind.WORKSPACE)
+_NEEDS = ("queue", "toolset", "method", "name", "version")
+_AWAITING_A_WORKER = (Status.QUEUED, Status.WAITING)
+_MOST_KINDS = 200
 
 
 def stuck() -> Q:
@@ -26,6 +30,28 @@ def stuck() -> Q:
 
 def is_stuck(run: Run) -> bool:
     return run.status == Status.QUEUED and run.updated_at < clock.now() - STUCK_AFTER
+
+
+def stranded(fleet: Fleet) -> Q:
+    """The runs that no live worker can take, now or when their wait ends."""
+    unfinished = Q(status__in=_AWAITING_A_WORKER)
+    kinds = Run.objects.filter(unfinished).values(*_NEEDS).distinct()
+    lacking = [Q(**kind) for kind in kinds if fleet.lack(**kind)][:_MOST_KINDS]
+    return unfinished & Q(Q(pk__in=[]), *lacking, _connector=Q.OR)
+
+
+def lack(run: Run, fleet: Fleet) -> str | None:
+    if run.status not in _AWAITING_A_WORKER:
+        return None
+    return fleet.lack(*(getattr(run, name) for name in _NEEDS))
+
+
+def keys_visible_to(user: User) -> QuerySet[IdempotencyKey]:
+    keys = IdempotencyKey.objects.select_related("run__user")
+    keys = keys.defer("run__arguments", "run__given", "run__sealed", "run__result")
+    if user.is_superuser:
+        return keys
+    return keys.filter(Q(run__user=user) | Q(run__team__in=people.teams_of(user, deciding=True)))
 
 
 def journal(run: Run, viewer: User) -> list[JsonObject]:
@@ -52,6 +78,14 @@ def audit_visible_to(user: User) -> QuerySet[AuditEvent]:
         return AuditEvent.objects.all()
     teams = people.teams_of(user, deciding=True)
     return AuditEvent.objects.filter(Q(team__in=teams) | Q(actor=user.username))
+
+
+def audit_matching(term: str) -> Q:
+    return Q(subject=term) | Q(actor=term) | Q(action__startswith=term)
+
+
+def faults_matching(term: str) -> Q:
+    return Q(reference=term) | Q(run_id=term) | Q(subject__icontains=term)
 
 
 def can_cancel(run: Run) -> bool:
