@@ -23,6 +23,7 @@ usage: mcpplatform COMMAND [options]
   check     check the settings and the toolsets
   user      add people, and put them in teams
   key       create, list and revoke keys
+  client    create and delete OAuth clients
   grant     let another team or user use a toolset
   traffic   see who uses which revision, and retire old ones
 

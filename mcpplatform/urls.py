@@ -8,6 +8,7 @@ from apps.console.site import console
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
+    path("", include("apps.oauth.urls")),
     path("admin/", console.urls),
     path("api/v1/", include("apps.api.urls")),
     re_path(f"^static/{assets.PATH}$", assets.serve),

@@ -11,6 +11,8 @@ from django.db.models import Q, QuerySet
 
 from apps.access import changes, keys
 from apps.access.models import Grant, Key, Membership, Scope
+from apps.access.tokens import consents, issued, issuers
+from apps.access.tokens.models import Consent
 from apps.authoring import Caller
 from apps.events import bus
 from apps.runtime import clock
@@ -28,6 +30,8 @@ class Identity(NamedTuple):
 
 
 _cache: dict[object, Identity] = {}
+_pruned_at = 0.0
+_ISSUED = issued.ACCESS_PREFIX.encode()
 
 
 def cached(credential: object) -> Identity | None:
@@ -39,15 +43,30 @@ def cached(credential: object) -> Identity | None:
     return identity if clock.timestamp() < identity.expires else None
 
 
+def is_jwt(token: bytes) -> bool:
+    return token.count(b".") == 2 and bool(issuers.for_tokens())
+
+
 def for_token(token: bytes) -> Identity | None:
+    """A key, a token of our own, or a JWT whose issuer's keys have been fetched."""
+
     def load() -> Identity | None:
-        key = _usable_keys().filter(digest=keys.digest(token)).first()
-        if key is None or (key.expires_at and key.expires_at <= clock.now()):
-            return None
-        expires = key.expires_at.timestamp() if key.expires_at else math.inf
-        return _identity(key.user, f"key:{key.prefix}", key.scopes, expires)
+        if token.startswith(_ISSUED):
+            found = issued.recognise(token)
+        elif is_jwt(token):
+            from apps.access.tokens import outside
+
+            found = outside.recognise(token)
+        else:
+            return _of_key(token)
+        return _of_consent(*found) if found else None
 
     return _through_cache(token, load)
+
+
+def for_key(token: bytes) -> Identity | None:
+    """For the ways in that no OAuth token may use."""
+    return None if token.startswith(_ISSUED) or is_jwt(token) else for_token(token)
 
 
 def for_anonymous(username: str) -> Identity | None:
@@ -59,18 +78,34 @@ def for_anonymous(username: str) -> Identity | None:
 
 
 def for_run(user_id: int, credential: str) -> Caller | None:
-    """The caller as they stand now. Revoking a key stops its runs; its expiry does not."""
+    """The caller as they stand now. Revoking a key or a consent stops runs; expiry does not."""
 
     def load() -> Identity | None:
         kind, _, prefix = credential.partition(":")
         if kind == "key":
             key = _usable_keys().filter(prefix=prefix, user_id=user_id).first()
             return _identity(key.user, credential, key.scopes) if key else None
+        if kind == "consent":
+            given = consents.standing().filter(pk=prefix, user_id=user_id, user__is_active=True)
+            return _of_consent(consent) if (consent := given.first()) else None
         user = User.objects.filter(id=user_id, is_active=True).first()
         return _identity(user, credential, [Scope.MCP]) if user else None
 
     identity = _through_cache((user_id, credential), load)
     return identity.caller if identity else None
+
+
+def _of_key(token: bytes) -> Identity | None:
+    key = _usable_keys().filter(digest=keys.digest(token)).first()
+    if key is None or (key.expires_at and key.expires_at <= clock.now()):
+        return None
+    expires = key.expires_at.timestamp() if key.expires_at else math.inf
+    return _identity(key.user, f"key:{key.prefix}", key.scopes, expires)
+
+
+def _of_consent(consent: Consent, expires: float = math.inf) -> Identity:
+    scopes = consent.scope.split()
+    return _identity(consent.user, consent.credential, scopes, expires, consent.client_id)
 
 
 def _usable_keys() -> QuerySet[Key]:
@@ -84,14 +119,25 @@ def _through_cache(credential: object, load: Callable[[], Identity | None]) -> I
     # A change during the load replaces the dict, so that what was read is not kept.
     cache = _cache
     if identity := load():
-        if len(cache) >= MAX_CACHED:
-            cache.clear()
+        _make_room(cache)
         cache[credential] = identity
     return identity
 
 
+def _make_room(cache: dict[object, Identity]) -> None:
+    """Tokens are replaced every few minutes, and the old ones would otherwise pile up."""
+    global _pruned_at
+    if (moment := time.monotonic()) - _pruned_at >= MAX_AGE:
+        _pruned_at = moment
+        for credential, identity in cache.copy().items():
+            if moment >= identity.stale_at:
+                cache.pop(credential, None)
+    if len(cache) >= MAX_CACHED:
+        cache.clear()
+
+
 def _identity(
-    user: User, credential: str, scopes: list[str], expires: float = math.inf
+    user: User, credential: str, scopes: list[str], expires: float = math.inf, client_id: str = ""
 ) -> Identity:
     teams = dict(Membership.objects.filter(user=user).values_list("team__name", "role"))
     granted = Grant.objects.filter(Q(user=user) | Q(team__name__in=list(teams)))
@@ -102,6 +148,7 @@ def _identity(
         grants=frozenset(granted.values_list("toolset", flat=True)),
         scopes=frozenset([*scopes, Scope.API] if Scope.OPERATE in scopes else scopes),
         credential=credential,
+        client_id=client_id,
     )
     return Identity(caller, expires, time.monotonic() + MAX_AGE)
 

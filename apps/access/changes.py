@@ -45,5 +45,10 @@ def _changed(sender: type, created: bool = False, update_fields: Any = None, **_
     # Nothing that is cached depends on a sign-in, or on a row that nothing refers to yet.
     if update_fields == {"last_login"} or (created and sender in (User, Team, Key)):
         return
+    announce()
+
+
+def announce() -> None:
+    """Call it inside the transaction of a change that takes access away."""
     Revision.objects.update_or_create(id=1, defaults={"mark": secrets.token_hex(16)})
     transaction.on_commit(lambda: bus.publish_here(TOPIC))

@@ -16,7 +16,7 @@ class BearerKey(BaseAuthentication):
         scheme, _, token = get_authorization_header(request).strip().partition(b" ")
         if scheme.lower() != b"bearer":
             raise AuthenticationFailed("This API needs a key: send 'Authorization: Bearer <key>'.")
-        identity = callers.for_token(token.strip())
+        identity = callers.for_key(token.strip())
         user = identity and User.objects.filter(pk=identity.caller.user_id, is_active=True).first()
         if not identity or not user:
             raise AuthenticationFailed("The key is unknown, expired or revoked.")

@@ -48,6 +48,7 @@ class Operation:
         elif definition.kind == "resource":
             self.render = partial(results.render_resource, mime_type=options.mime_type)
 
+        self.writes = definition.kind == "tool" and not options.read_only
         gated = bool(options.confirm or options.approval)
         self.in_background = bool(options.task or options.queue)
         self.direct = options.read_only and not (

@@ -9,11 +9,19 @@ from django.template.response import TemplateResponse
 from django.urls import include, path
 from unfold.sites import UnfoldAdminSite
 
+from apps.access.tokens import issuers
 from apps.console import signing_in
-from apps.console.pages import approvals, audit, errors, home, runs
+from apps.console.pages import approvals, audit, clients, consents, errors, home, runs
 from apps.console.pages.section import Section, viewer
 
-SECTIONS: list[type[Section]] = [approvals.Approvals, runs.Runs, errors.Errors, audit.AuditLog]
+SECTIONS: list[type[Section]] = [
+    approvals.Approvals,
+    runs.Runs,
+    errors.Errors,
+    audit.AuditLog,
+    consents.Consents,
+    clients.Clients,
+]
 # The rest (autocomplete, view on site) would be ways to rows that pass by the sections.
 _STOCK_ROUTES = {
     *("index", "login", "logout", "password_change", "password_change_done"),
@@ -23,6 +31,7 @@ _STOCK_ROUTES = {
 
 class Console(UnfoldAdminSite):  # type: ignore[misc]
     login_form = signing_in.SignInForm
+    login_template = "oauth/login.html"
 
     def has_permission(self, request: HttpRequest) -> bool:
         return request.user.is_active
@@ -43,7 +52,8 @@ class Console(UnfoldAdminSite):  # type: ignore[misc]
         return redirect("admin:index")
 
     def login(self, request: HttpRequest, extra_context: Any = None) -> Any:
-        response = super().login(request, extra_context)
+        outside = {"outside_issuers": [each.name for each in issuers.for_sign_in()]}
+        response = super().login(request, outside)
         form = getattr(response, "context_data", {}).get("form")
         if form and form.has_error(NON_FIELD_ERRORS, signing_in.THROTTLED):
             response.status_code = 429

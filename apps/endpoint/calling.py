@@ -3,6 +3,7 @@
 from collections.abc import Awaitable
 from datetime import timedelta
 
+from apps.access import scopes
 from apps.authoring import Caller, ToolError
 from apps.catalog import builtin, registry, switches
 from apps.catalog.arguments import InvalidArguments
@@ -75,6 +76,8 @@ def _start(
     given: JsonObject,
 ) -> Awaitable[JsonObject]:
     exchange.operation = operation
+    if scopes.EVERYTHING not in caller.scopes and operation.toolset is not builtin.platform:
+        scopes.require(caller, operation.toolset.name, writes=operation.writes)
     try:
         values = operation.parser.validate(given)
     finally:

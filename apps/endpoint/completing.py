@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from apps.access import scopes
 from apps.authoring import Caller, ToolError
 from apps.catalog import registry
 from apps.catalog.operations import Operation
@@ -28,6 +29,7 @@ async def complete(_exchange: Exchange, caller: Caller, request: Request) -> Jso
     operation = registry.current().find(method, name, caller)
     if operation is None:
         raise ProtocolError(f"Unknown {'prompt' if is_prompt else 'resource'} {quote(name)}.")
+    scopes.require(caller, operation.toolset.name, writes=False)
     if completer := operation.completers.get(argument.name):
         offered = {"caller": caller, "arguments": (context and context.arguments) or {}}
         values = await _ask(operation, completer, argument.value, offered)

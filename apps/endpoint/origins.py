@@ -1,11 +1,11 @@
 """Host and Origin, which keep a web page from reaching the endpoint through a visitor's browser."""
 
 from functools import lru_cache
-from ipaddress import ip_address
 
 from django.conf import settings
 from django.http.request import split_domain_port, validate_host
 
+from apps.access.tokens.addresses import is_loopback
 from apps.endpoint.exchange import Exchange
 from apps.protocol.errors import quote, refused
 
@@ -30,14 +30,6 @@ def is_local(exchange: Exchange) -> bool:
     if peer is None or not _ADDED_BY_PROXIES.isdisjoint(headers):
         return False
     return is_loopback(peer[0]) and is_loopback(split_domain_port(headers[b"host"].decode())[0])
-
-
-@lru_cache(maxsize=256)
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
 
 
 @lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 
+from apps.access.scopes import InsufficientScope
 from apps.endpoint import credentials, tally
 from apps.endpoint.exchange import Exchange, HeaderList
 from apps.protocol import errors, replies
@@ -14,7 +15,6 @@ from apps.runtime import connections
 logger = logging.getLogger("mcpplatform.endpoint")
 
 _HEADERS_BY_STATUS: dict[int, HeaderList] = {
-    401: credentials.CHALLENGE,
     405: [(b"allow", b"POST")],
     503: [(b"retry-after", b"1")],
 }
@@ -31,6 +31,9 @@ async def see_through(exchange: Exchange, work: Awaitable[None]) -> None:
     except Exception as error:
         problem = _as_protocol_error(error, exchange)
         tally.note_error(exchange, problem)
+        if problem.status == 401 or isinstance(problem, InsufficientScope):
+            challenge = credentials.challenge(exchange, problem)
+            exchange.extra_headers = [*exchange.extra_headers, *challenge]
         problem = exchange.reword(problem) if exchange.reword else problem
         extra = _HEADERS_BY_STATUS.get(problem.status, ())
         if problem.code == errors.TOO_MANY and problem.status == 429:

@@ -1,0 +1,65 @@
+"""What part of a user's access a token carries. A scope only ever narrows that access."""
+
+import re
+from collections.abc import Iterable
+
+from apps.authoring import Caller
+from apps.protocol.errors import INVALID_REQUEST, ProtocolError
+
+EVERYTHING = "mcp"
+READING = "mcp:read"
+FORMS = f"{EVERYTHING}, {READING}, toolset:NAME and toolset:NAME:read"
+MAX_SCOPES = 100
+
+_SCOPE = re.compile(r"(?:mcp|toolset:(?P<toolset>[A-Za-z0-9_-]{1,64}))(?P<read>:read)?")
+
+
+class InsufficientScope(ProtocolError):
+    def __init__(self, needed: str) -> None:
+        message = f"This token does not have the scope '{needed}'. Authorize again, asking for it."
+        super().__init__(message, code=INVALID_REQUEST, status=403)
+        self.needed = needed
+
+
+def known(asked: Iterable[str]) -> list[str]:
+    """Drops all else, the API's scopes included: no token can ever carry one of those."""
+    return sorted({scope for scope in asked if _SCOPE.fullmatch(scope)})[:MAX_SCOPES]
+
+
+def needed(toolset: str, *, writes: bool) -> str:
+    return f"toolset:{toolset}" if writes else f"toolset:{toolset}:read"
+
+
+def includes(held: Iterable[str], scope: str) -> bool:
+    wider = {scope, scope.removesuffix(":read") if _reads(scope) else scope, EVERYTHING}
+    return not (wider | {READING} if _reads(scope) else wider).isdisjoint(held)
+
+
+def allows(caller: Caller, toolset: str, *, writes: bool) -> bool:
+    return EVERYTHING in caller.scopes or includes(caller.scopes, needed(toolset, writes=writes))
+
+
+def require(caller: Caller, toolset: str, *, writes: bool) -> None:
+    """Ask only once the toolset is known to exist for this caller, since the refusal names it."""
+    if not allows(caller, toolset, writes=writes):
+        raise InsufficientScope(needed(toolset, writes=writes))
+
+
+def for_reading(scopes: Iterable[str]) -> list[str]:
+    return known(scope if _reads(scope) else f"{scope}:read" for scope in scopes)
+
+
+def describe(scope: str) -> str:
+    toolset = _parse(scope)["toolset"]
+    where = f"the toolset {toolset}" if toolset else "every toolset"
+    return f"Read from {where}" if _reads(scope) else f"Read and make changes in {where}"
+
+
+def _reads(scope: str) -> bool:
+    return bool(_parse(scope)["read"])
+
+
+def _parse(scope: str) -> re.Match[str]:
+    match = _SCOPE.fullmatch(scope)
+    assert match, scope
+    return match

@@ -1,0 +1,115 @@
+"""The tokens of the built-in authorization server. Only their hashes are stored."""
+
+import secrets
+import uuid
+from datetime import timedelta
+
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import Q
+from oauth2_provider.models import AccessToken, Application, Grant, RefreshToken, set_token_value
+
+from apps.access import changes, keys
+from apps.access.tokens import addresses, consents
+from apps.access.tokens.consents import Recognised
+from apps.runtime import clock
+
+ACCESS_PREFIX = "mcpat_"
+REFRESH_PREFIX = "mcprt_"
+REFRESH_LIFETIME = timedelta(days=30)
+# Clients send the same request twice, milliseconds apart. That is no sign of theft.
+REPEAT_GRACE = timedelta(seconds=10)
+PURGE_BATCH = 500
+
+
+def new_access_token(_request: object) -> str:
+    return ACCESS_PREFIX + secrets.token_hex(32)
+
+
+def new_refresh_token(_request: object) -> str:
+    return REFRESH_PREFIX + secrets.token_hex(32)
+
+
+def digest(secret: str) -> str:
+    return keys.digest(secret.encode(errors="surrogatepass"))
+
+
+def recognise(token: bytes) -> Recognised | None:
+    usable = AccessToken.objects.filter(expires__gt=clock.now(), user__is_active=True)
+    row = (
+        usable.filter(token_checksum=keys.digest(token))
+        .select_related("user", "application")
+        .first()
+    )
+    if not (settings.MCP_OAUTH_SERVER and row and any(map(addresses.is_ours, row.resource))):
+        return None
+    consent = consents.find(row.user, row.application.client_id, row.scope.split())
+    return Recognised(consent, row.expires.timestamp()) if consent else None
+
+
+def store_access(
+    token: str, client: Application, user: User, scopes: list[str], resource: str
+) -> AccessToken:
+    consents.give(user, client.client_id, client.name, scopes, by=client.client_id[:150])
+    row = AccessToken(user=user, application=client, scope=" ".join(scopes), resource=[resource])
+    row.expires = clock.now() + settings.MCP_TOKEN_LIFETIME
+    set_token_value(row, token)
+    row.save()
+    return row
+
+
+def store_refresh(token: str, access: AccessToken, family: uuid.UUID | None) -> None:
+    row = RefreshToken(user=access.user, application=access.application, access_token=access)
+    row.resource, row.token_family = access.resource, family or uuid.uuid4()
+    set_token_value(row, token)
+    row.save()
+
+
+def find_refresh(token: str, client: Application) -> RefreshToken | None:
+    """One that may be exchanged. Showing one that was exchanged earlier ends the consent."""
+    recent = RefreshToken.objects.filter(created__gt=clock.now() - REFRESH_LIFETIME)
+    row = recent.filter(token_checksum=digest(token), application=client).first()
+    if row and row.revoked and clock.now() - row.revoked > REPEAT_GRACE:
+        consents.revoke(row.user, client.client_id, by=None, reason="refresh token used twice")
+    return row if row and not row.revoked and row.access_token and row.user.is_active else None
+
+
+def use_up(refresh: RefreshToken) -> bool:
+    """Its access token lives out its time, so that calls under way are not cut off."""
+    return bool(
+        RefreshToken.objects.filter(pk=refresh.pk, revoked=None).update(revoked=clock.now())
+    )
+
+
+@transaction.atomic
+def hand_back(token: str, client: Application) -> None:
+    """A client signs out. The consent ends with its last token, since devices share a client."""
+    shown = Q(token_checksum=digest(token)) | Q(refresh_token__token_checksum=digest(token))
+    access = AccessToken.objects.filter(shown, application=client).first()
+    if access is None:
+        return
+    consents.take_turn(access.user)
+    family = RefreshToken.objects.filter(access_token=access).values_list("token_family").first()
+    related = Q(refresh_token__token_family=family[0]) if family else Q(pk=access.pk)
+    AccessToken.objects.filter(related).delete()
+    theirs = RefreshToken.objects.filter(user=access.user, application=client)
+    theirs.filter(access_token=None).delete()
+    if family and not theirs.filter(revoked=None).exists():
+        consents.revoke(access.user, client.client_id, by=access.user, reason="signed out")
+    else:
+        changes.announce()
+
+
+def purge_batch() -> int:
+    now = clock.now()
+    spent = [
+        Grant.objects.filter(expires__lt=now),
+        RefreshToken.objects.filter(created__lt=now - REFRESH_LIFETIME),
+        # A refresh token's scopes are those of its access token, which therefore stays.
+        AccessToken.objects.filter(expires__lt=now, refresh_token=None),
+    ]
+    batches = (
+        (rows.model, list(rows.values_list("pk", flat=True)[:PURGE_BATCH])) for rows in spent
+    )
+    return sum(model.objects.filter(pk__in=ids).delete()[0] for model, ids in batches if ids)

@@ -1,0 +1,56 @@
+from django.conf import settings
+from django.db import models
+
+from apps.runtime import clock
+
+MAX_CLIENT_ID = 200
+MAX_CLIENT_NAME = 100
+
+
+class Consent(models.Model):
+    """A client may act for a user, within scopes. Runs refer to this, since tokens come and go."""
+
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="consents")
+    client_id = models.CharField(max_length=MAX_CLIENT_ID, db_index=True)
+    client_name = models.CharField(max_length=MAX_CLIENT_NAME)
+    scope = models.TextField()
+    created_at = models.DateTimeField(default=clock.now)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        verbose_name = "connected app"
+
+    def __str__(self) -> str:
+        return f"{self.client_name} for {self.user}"
+
+    @property
+    def credential(self) -> str:
+        return f"consent:{self.pk}"
+
+
+class OutsideAccount(models.Model):
+    """The only way from an outside issuer's token to a user. Names and addresses play no part."""
+
+    user = models.OneToOneField(
+        settings.AUTH_USER_MODEL, models.CASCADE, related_name="outside_account"
+    )
+    issuer = models.CharField(max_length=255)
+    subject = models.CharField(max_length=255)
+    # When the newest token seen was issued, so that an older one cannot bring back its groups.
+    groups_as_of = models.FloatField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint("issuer", "subject", name="mcp_one_outside_account")]
+
+    def __str__(self) -> str:
+        return f"{self.subject} at {self.issuer}"
+
+
+class Attempt(models.Model):
+    """A recent registration or fetch, counted in the database so that every process agrees."""
+
+    source = models.CharField(max_length=100)
+    at = models.DateTimeField(default=clock.now)
+
+    def __str__(self) -> str:
+        return self.source

@@ -1,0 +1,96 @@
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_POST
+from oauth2_provider.models import Application
+
+from apps.access import people, scopes
+from apps.access.errors import InvalidChange
+from apps.access.tokens import clients, consents
+from apps.console.pages.section import Section, cleaned, link, viewer
+from apps.console.templatetags.console import relative
+
+
+class NewClient(forms.Form):
+    name = forms.CharField()
+    redirect_uris = forms.CharField(required=False)
+    public = forms.BooleanField(required=False)
+    user = forms.CharField(required=False)
+    scope = forms.CharField(required=False)
+
+
+class Clients(Section):
+    model = Application
+    slug, title, icon = "clients", "OAuth clients", "apps"
+    when_empty = "Clients that you make, and those that introduce themselves, appear here."
+    change_list_template = "console/clients_list.html"
+    list_display = ["client", "kind", "when"]
+    list_select_related = ["user"]
+    ordering = ["-id"]
+    search_fields = ["name"]
+    search_help_text = "Name or client id"
+
+    def rows(self, user: User) -> QuerySet[Any]:
+        rows: QuerySet[Any] = Application.objects.all()
+        return rows if user.is_superuser else rows.none()
+
+    def matching(self, term: str) -> Q:
+        return Q(name__icontains=term) | Q(client_id=term)
+
+    def is_listed(self, user: User) -> bool:
+        return user.is_superuser
+
+    def get_urls(self) -> list[URLPattern]:
+        guard = self.admin_site.admin_view
+        return [
+            path("new/", guard(self._new), name=self._route("new")),
+            path("<int:pk>/delete/", guard(require_POST(self._delete)), name=self._route("remove")),
+            *super().get_urls(),
+        ]
+
+    def page_context(self, row: Application, user: User) -> dict[str, Any]:
+        given = consents.standing().filter(client_id=row.client_id)[: self.list_per_page]
+        return {"title": "OAuth client", "client": row, "kind": clients.kind(row), "given": given}
+
+    def client(self, row: Application) -> str:
+        return link(row, row.name)
+
+    def kind(self, row: Application) -> str:
+        return clients.kind(row)
+
+    @display(description="Added")
+    def when(self, row: Application) -> str:
+        return relative(row.created)
+
+    def _new(self, request: HttpRequest) -> HttpResponse:
+        if not self.is_listed(viewer(request)):
+            raise Http404
+        context, status = {**self.admin_site.each_context(request), "title": "New client"}, 200
+        if request.method == "POST":
+            try:
+                context["made"] = _create(cleaned(NewClient(request.POST)), viewer(request))
+            except InvalidChange as refusal:
+                messages.error(request, str(refusal))
+                status = 409
+        return TemplateResponse(request, "console/clients_new.html", context, status=status)
+
+    def _delete(self, request: HttpRequest, pk: int) -> HttpResponse:
+        clients.delete(self._find(request, str(pk)), by=viewer(request))
+        messages.success(request, "Deleted, with every token that it had.")
+        return redirect(f"admin:{self._route('changelist')}")
+
+
+def _create(given: dict[str, Any], by: User) -> clients.Made:
+    if not given["user"]:
+        uris = given["redirect_uris"].split()
+        return clients.create(given["name"], uris, public=given["public"], by=by)
+    allowed = given["scope"].split() or [scopes.EVERYTHING]
+    return clients.create_service(given["name"], people.find_user(given["user"]), allowed, by=by)

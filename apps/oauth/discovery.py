@@ -1,0 +1,51 @@
+"""The two documents that take a client from a bare URL to a token."""
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.urls import reverse
+
+from apps.access import scopes
+from apps.access.tokens import addresses, issuers
+from apps.oauth import descriptions, registering, responses
+from apps.oauth.responses import Refusal, for_programs
+
+
+@for_programs("GET")
+def resource(request: HttpRequest, path: str = addresses.ENDPOINT) -> HttpResponse:
+    origin = responses.origin(request)
+    servers = [origin] if settings.MCP_OAUTH_SERVER else []
+    servers += [each.issuer for each in issuers.for_tokens()]
+    if not servers:
+        raise Refusal("invalid_request", "This server takes keys only.", 404)
+    return JsonResponse(
+        {
+            "resource": f"{origin}{path}",
+            "resource_name": settings.MCP_SERVER_INFO["name"],
+            "authorization_servers": servers,
+            "scopes_supported": settings.MCP_OAUTH_SCOPE.split(),
+            "bearer_methods_supported": ["header"],
+        }
+    )
+
+
+@for_programs("GET")
+def server(request: HttpRequest) -> HttpResponse:
+    issuer = responses.issuer(request)
+    document = {
+        "issuer": issuer,
+        "authorization_endpoint": issuer + reverse("oauth:authorize"),
+        "token_endpoint": issuer + reverse("oauth:token"),
+        "revocation_endpoint": issuer + reverse("oauth:revoke"),
+        "scopes_supported": [scopes.EVERYTHING, scopes.READING],
+        "response_types_supported": ["code"],
+        "response_modes_supported": ["query"],
+        "grant_types_supported": ["authorization_code", "refresh_token", "client_credentials"],
+        "code_challenge_methods_supported": ["S256"],
+        "token_endpoint_auth_methods_supported": descriptions.AUTH_METHODS,
+        "revocation_endpoint_auth_methods_supported": descriptions.AUTH_METHODS,
+        "authorization_response_iss_parameter_supported": True,
+        "client_id_metadata_document_supported": True,
+    }
+    if registering.is_offered():
+        document["registration_endpoint"] = issuer + reverse("oauth:register")
+    return JsonResponse(document)

@@ -1,0 +1,91 @@
+"""Dynamic Client Registration, which is deprecated, and so counted and open to retirement."""
+
+import zlib
+from email.utils import format_datetime
+
+import msgspec
+from django.http import HttpRequest, HttpResponse, JsonResponse
+
+from apps.access.tokens import clients, redirects
+from apps.oauth import descriptions, responses, throttling
+from apps.oauth.descriptions import Description
+from apps.oauth.responses import Refusal, for_programs
+from apps.runtime import clock
+from apps.traffic import counters, policy, signals
+from apps.traffic.models import Rule
+
+FEATURE = signals.Feature.DYNAMIC_REGISTRATION.value
+
+
+@for_programs("POST")
+def register(request: HttpRequest) -> HttpResponse:
+    responses.issuer(request)
+    name, outcome, rule = "", "ok", _rule()
+    try:
+        described = _read(request.body)
+        name = described.name
+        if rule and _refuses(rule, name):
+            replacement = signals.SUBJECTS[FEATURE].replacement
+            message = f"Dynamic registration is switched off here. Its replacement: {replacement}."
+            raise Refusal("access_denied", message, 403)
+        throttling.admit("registrations", request.META.get("REMOTE_ADDR"))
+        response = _register(described)
+    except Refusal as refusal:
+        outcome, response = "retired" if refusal.status == 403 else "error", refusal.as_json()
+    counters.count(
+        counters.Dimensions(FEATURE, "", "http", name, method="oauth/register", outcome=outcome)
+    )
+    if rule:
+        response["Deprecation"] = f"@{rule.since.timestamp():.0f}"
+    if rule and rule.sunset:
+        response["Sunset"] = format_datetime(rule.sunset, usegmt=True)
+    return response
+
+
+def is_offered() -> bool:
+    rule = _rule()
+    return not (rule and rule.mode == Rule.Mode.REFUSE and not rule.except_clients)
+
+
+def _rule() -> Rule | None:
+    if policy.stored is None:
+        policy.load()
+    return policy.restriction(FEATURE)
+
+
+def _refuses(rule: Rule, name: str) -> bool:
+    # Nobody has signed in yet, so a percentage is a share of client names.
+    return policy.covers(rule, zlib.crc32(name.encode()), (), name, clock.now())
+
+
+def _read(body: bytes) -> Description:
+    if len(body) > descriptions.MAX_BYTES:
+        raise descriptions.invalid(f"The body is over {descriptions.MAX_BYTES:,} bytes.")
+    try:
+        described = descriptions.read(msgspec.json.decode(body))
+    except (ValueError, RecursionError):
+        raise descriptions.invalid("The body is not JSON.") from None
+    if described.token_endpoint_auth_method not in (None, *descriptions.AUTH_METHODS):
+        choices = ", ".join(descriptions.AUTH_METHODS)
+        raise descriptions.invalid(f"token_endpoint_auth_method must be one of {choices}.")
+    return described
+
+
+def _register(described: Description) -> HttpResponse:
+    """No registration access token is issued: there is nothing that one could manage."""
+    method, uris = described.token_endpoint_auth_method, described.redirect_uris
+    made = clients.register(described.name, uris, public=method == "none")
+    inferred = "native" if any(map(redirects.is_on_device, uris)) else "web"
+    registered = {
+        "client_id": made.client_id,
+        "client_id_issued_at": int(clock.timestamp()),
+        "client_name": described.name,
+        "redirect_uris": uris,
+        "application_type": described.application_type or inferred,
+        "grant_types": ["authorization_code", "refresh_token"],
+        "response_types": ["code"],
+        "token_endpoint_auth_method": method or "client_secret_basic",
+    }
+    if made.secret:
+        registered |= {"client_secret": made.secret, "client_secret_expires_at": 0}
+    return JsonResponse(registered, status=201)

@@ -1,0 +1,86 @@
+"""What the OAuth routes share."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeAlias
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed, JsonResponse
+from django.shortcuts import render
+
+from apps.access.tokens import addresses
+
+View: TypeAlias = Callable[..., HttpResponse]
+
+# These routes read no cookie, so a page anywhere learns nothing that it could not fetch itself.
+_OPEN = {
+    "Access-Control-Allow-Origin": "*",
+    "Access-Control-Allow-Headers": "Authorization, Content-Type, MCP-Protocol-Version",
+    "Cache-Control": "no-store",
+}
+
+
+class Refusal(Exception):
+    def __init__(self, error: str, description: str, status: int = 400) -> None:
+        super().__init__(description)
+        self.error = error
+        self.status = status
+
+    def as_json(self) -> HttpResponse:
+        body = {"error": self.error, "error_description": str(self)}
+        return JsonResponse(body, status=self.status, headers=self._headers())
+
+    def as_page(self, request: HttpRequest) -> HttpResponse:
+        return render(request, "oauth/refused.html", {"reason": str(self)}, status=self.status)
+
+    def _headers(self) -> dict[str, str]:
+        return {"Retry-After": "60"} if self.status == 429 else {}
+
+
+def origin(request: HttpRequest) -> str:
+    found = addresses.origin(request.get_host())
+    if found is None:
+        message = "Beyond loopback, OAuth needs the server's operator to set MCP_PUBLIC_URL."
+        raise Refusal("invalid_request", message, 404)
+    return found
+
+
+def issuer(request: HttpRequest) -> str:
+    if not settings.MCP_OAUTH_SERVER:
+        raise Refusal("invalid_request", "The built-in authorization server is off.", 404)
+    return origin(request)
+
+
+def for_programs(method: str) -> Callable[[View], View]:
+    def decorate(view: View) -> View:
+        @wraps(view)
+        def serve(request: HttpRequest, **parts: Any) -> HttpResponse:
+            if request.method == "OPTIONS":
+                response = HttpResponse(status=204)
+            elif request.method != method:
+                response = HttpResponseNotAllowed([method])
+            else:
+                try:
+                    response = view(request, **parts)
+                except Refusal as refusal:
+                    response = refusal.as_json()
+            for name, value in _OPEN.items():
+                response[name] = value
+            return response
+
+        return serve
+
+    return decorate
+
+
+def for_people(view: View) -> View:
+    @wraps(view)
+    def serve(request: HttpRequest, **parts: Any) -> HttpResponse:
+        try:
+            response = view(request, **parts)
+        except Refusal as refusal:
+            response = refusal.as_page(request)
+        response["Cache-Control"] = "no-store"
+        return response
+
+    return serve

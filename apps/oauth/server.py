@@ -1,0 +1,130 @@
+"""django-oauth-toolkit's validator, with its gaps closed, under only the grants that are served."""
+
+import logging
+import re
+
+from django.conf import settings
+from django.db import transaction
+from django.utils.crypto import constant_time_compare
+from oauth2_provider.models import Application, Grant
+from oauth2_provider.oauth2_validators import OAuth2Validator
+from oauthlib import oauth2
+from oauthlib.common import Request
+
+from apps.access import scopes
+from apps.access.tokens import addresses, consents, issued, redirects
+from apps.protocol.wire import JsonObject
+
+# At DEBUG it writes out every code and token.
+logging.getLogger("oauthlib").setLevel(logging.INFO)
+
+# Clients add these by habit. They mean nothing here, and are no mistake.
+_HABITS = {"openid", "profile", "email", "offline_access"}
+_is_challenge = re.compile(r"[A-Za-z0-9_-]{43}").fullmatch
+
+
+class Validator(OAuth2Validator):  # type: ignore[misc]
+    def _check_secret(self, provided_secret: str, stored_secret: str) -> bool:
+        # A public client has none, and some send that as an empty password.
+        return constant_time_compare(
+            provided_secret and issued.digest(provided_secret), stored_secret
+        )
+
+    def validate_redirect_uri(self, client_id: str, redirect_uri: str, request: Request) -> bool:
+        return redirects.matches(redirect_uri, request.client.redirect_uris.split())
+
+    def get_default_scopes(self, client_id: str, request: Request) -> list[str]:
+        return []
+
+    def validate_scopes(
+        self, client_id: str, asked: list[str], client: Application, request: Request
+    ) -> bool:
+        wanted = scopes.known(asked)
+        if not wanted and set(asked) - _HABITS:
+            raise oauth2.InvalidScopeError(f"The scopes are {scopes.FORMS}.", request=request)
+        if client.user is None:
+            request.scopes = wanted or [scopes.EVERYTHING]
+            return True
+        # A client that acts by itself gets what its admin allowed, and "mcp" asks for all of that.
+        allowed = consents.scopes_given(client.user, client_id)
+        request.user = client.user
+        request.scopes = sorted(allowed) if scopes.EVERYTHING in wanted or not wanted else wanted
+        if not (allowed and client.user.is_active):
+            raise oauth2.UnauthorizedClientError("This client was revoked.", request=request)
+        return all(scopes.includes(allowed, scope) for scope in request.scopes)
+
+    def save_authorization_code(self, client_id: str, code: JsonObject, request: Request) -> None:
+        request.nonce = request.claims = None  # They are OpenID's, and would be stored unchecked.
+        with transaction.atomic():
+            consents.give(
+                request.user, client_id, request.client.name, request.scopes, by=request.user
+            )
+            super().save_authorization_code(
+                client_id, {"code": issued.digest(code["code"])}, request
+            )
+
+    def validate_code(
+        self, client_id: str, code: str, client: Application, request: Request
+    ) -> bool:
+        request.code = issued.digest(code)
+        known = super().validate_code(client_id, request.code, client, request)
+        return bool(known and request.user.is_active)
+
+    def invalidate_authorization_code(self, client_id: str, code: str, request: Request) -> None:
+        """Done in the transaction that stores the tokens."""
+
+    def validate_refresh_token(self, token: str, client: Application, request: Request) -> bool:
+        request.refreshed = row = issued.find_refresh(token, client)
+        if row is None:
+            return False
+        request.user = row.user
+        return any(map(addresses.is_ours, row.resource))
+
+    def get_original_scopes(self, token: str, request: Request) -> list[str]:
+        held: list[str] = request.refreshed.access_token.scope.split()
+        # Clients repeat what they first asked for, though the person may have allowed less.
+        asked = scopes.known((request.scope or "").split())
+        request.scope = " ".join(scope for scope in asked if scopes.includes(held, scope))
+        return held
+
+    def is_within_original_scope(self, asked: list[str], token: str, request: Request) -> bool:
+        return True  # `get_original_scopes` has left no others.
+
+    @transaction.atomic
+    def save_bearer_token(self, token: JsonObject, request: Request) -> None:
+        user, client, refreshed = request.user, request.client, getattr(request, "refreshed", None)
+        consents.take_turn(user)
+        if request.grant_type == "authorization_code":
+            first = Grant.objects.filter(code=request.code).delete()[0]
+        else:
+            first = issued.use_up(refreshed) if refreshed else True
+        if not (first and consents.scopes_given(user, client.client_id)):
+            raise oauth2.InvalidGrantError(request=request)
+        resource = request.extra_credentials["resource"]
+        access = issued.store_access(token["access_token"], client, user, request.scopes, resource)
+        if "refresh_token" in token:
+            issued.store_refresh(
+                token["refresh_token"], access, refreshed and refreshed.token_family
+            )
+
+
+def _require_s256(request: Request) -> JsonObject:
+    if request.code_challenge_method != "S256" or not _is_challenge(request.code_challenge):
+        message = "Send a code_challenge with the code_challenge_method S256."
+        raise oauth2.InvalidRequestError(message, request=request)
+    return {}
+
+
+validator = Validator()
+_code_grant = oauth2.AuthorizationCodeGrant(validator, post_auth=[_require_s256])
+GRANTS = {
+    "authorization_code": _code_grant,
+    "refresh_token": oauth2.RefreshTokenGrant(validator),
+    "client_credentials": oauth2.ClientCredentialsGrant(validator),
+}
+_lifetime = max(1, int(settings.MCP_TOKEN_LIFETIME.total_seconds()))
+_bearer = oauth2.BearerToken(
+    validator, issued.new_access_token, _lifetime, issued.new_refresh_token
+)
+authorization = oauth2.AuthorizationEndpoint("code", _bearer, {"code": _code_grant})
+tokens = oauth2.TokenEndpoint("authorization_code", _bearer, GRANTS)
