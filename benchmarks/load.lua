@@ -26,6 +26,10 @@ function checks.sum(reply)
   return id and reply:find(string.format("%.0f", id + addend), 1, true)
 end
 
+function checks.greet(reply)
+  return reply:find('"serverInfo"', 1, true)
+end
+
 function checks.create(reply)
   local id = reply:match('"taskId":%s*"([^"]+)"')
   return id and reply:find('"resultType":%s*"task"') and created:write(id, "\n")

@@ -51,10 +51,12 @@ def private_redis() -> Redis:
 
 
 @contextmanager
-def ours(postgres: Postgres | None = None, redis: Redis | None = None) -> Iterator[Server]:
+def ours(
+    postgres: Postgres | None = None, redis: Redis | None = None, tools: Path = TOOLS
+) -> Iterator[Server]:
     """Default settings and key authentication. With Redis it is a cluster with one worker."""
     database_url = postgres.create_database() if postgres else None
-    with Deployment([TOOLS], database_url, redis.url if redis else None) as deployment:
+    with Deployment([tools], database_url, redis.url if redis else None) as deployment:
         deployment.migrate()
         deployment.add_user("bench", "bench")
         key = deployment.key("bench")

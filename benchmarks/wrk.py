@@ -17,11 +17,19 @@ from tests.support.wire import TASKS, Json, Wire
 
 SCRIPT = Path(__file__).with_name("load.lua")
 CONNECTIONS = 32
+OLD_REVISION = "2025-11-25"
 REPLY_TIMEOUT = "30s"
 # No operand comes near a sum, so a reply cannot pass by echoing its request.
 ADDEND = 5 * 10**12
 # Each round has its own range of operands: a repeated call would be deduplicated, not run.
 _first_operands = itertools.count(10**12, 10**8)
+_NEW_NAME = {"name": "client @", "version": "@"}
+_GREETING = {
+    "jsonrpc": "2.0",
+    "id": "#",
+    "method": "initialize",
+    "params": {"protocolVersion": OLD_REVISION, "capabilities": {}, "clientInfo": _NEW_NAME},
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,28 @@ class Round:
 
 
 def add(server: Server, tool: str, seconds: int) -> Round:
-    params = {"name": tool, "arguments": {"a": "#", "b": ADDEND}}
-    return _run("sum", server, _template(server, "tools/call", params, {}), seconds)
+    return _run("sum", server, _template(server, "tools/call", _addition(tool), {}), seconds)
+
+
+def add_under_new_names(server: Server, seconds: int) -> Round:
+    meta = {"io.modelcontextprotocol/clientInfo": _NEW_NAME}
+    template = _template(server, "tools/call", _addition("add_async") | {"_meta": meta}, {})
+    return _run("sum", server, template, seconds)
+
+
+def greet_under_new_names(server: Server, seconds: int) -> Round:
+    return _run("greet", server, _filled(server, _old_headers(server), _GREETING), seconds)
+
+
+def add_in_session(server: Server, tool: str, seconds: int) -> Round:
+    headers = _old_headers(server)
+    with Wire(server.web.url) as wire:
+        greeted = wire.http.post(wire.url, headers=headers, json=_GREETING).raise_for_status()
+    headers["MCP-Protocol-Version"] = OLD_REVISION
+    if session := greeted.headers.get("Mcp-Session-Id"):
+        headers["Mcp-Session-Id"] = session
+    body = {"jsonrpc": "2.0", "id": "#", "method": "tools/call", "params": _addition(tool)}
+    return _run("sum", server, _filled(server, headers, body), seconds)
 
 
 def create_tasks(server: Server, seconds: int) -> tuple[Round, list[str]]:
@@ -67,6 +95,19 @@ def _template(
     with Wire(server.web.url, server.key, capabilities) as wire:
         headers, body = wire.parts(method, params)
     body["id"] = "@" if method == "tasks/get" else "#"
+    return _filled(server, headers, body)
+
+
+def _addition(tool: str) -> Json:
+    return {"name": tool, "arguments": {"a": "#", "b": ADDEND}}
+
+
+def _old_headers(server: Server) -> dict[str, str]:
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+    return headers | ({"Authorization": f"Bearer {server.key}"} if server.key else {})
+
+
+def _filled(server: Server, headers: Mapping[str, str], body: Json) -> dict[str, str]:
     content = json.dumps(body, separators=(",", ":")).replace('"#"', "@")
     return {"LOAD_HEAD": request_head(server, headers), "LOAD_BODY": content}
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from operator import attrgetter
+from typing import Any
 
 from django.conf import settings
 from django.db import transaction
@@ -58,7 +59,8 @@ class Flusher:
 
 def bucket(start: datetime, is_day: bool, key: Key, totals: Sequence[float]) -> Bucket:
     mark = hashlib.sha256(wire.encode([is_day, *key])).hexdigest()[:32]
-    return Bucket(f"{start:%Y%m%d%H}{mark}", start, is_day, *key, *totals)
+    fields: dict[str, Any] = dict(zip((*Dimensions._fields, *TOTALS), (*key, *totals), strict=True))
+    return Bucket(id=f"{start:%Y%m%d%H}{mark}", start=start, is_day=is_day, **fields)
 
 
 def add(buckets: Iterable[Bucket]) -> None:

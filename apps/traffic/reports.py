@@ -8,8 +8,9 @@ from django.contrib.auth.models import User
 from django.db.models import Count, Max, Q, QuerySet, Sum
 from django.db.models.functions import TruncDay, TruncHour
 
+from apps.access import people
 from apps.access.errors import InvalidChange
-from apps.access.models import Membership, Role
+from apps.access.models import Grant, Membership, Role
 from apps.protocol.wire import JsonObject
 from apps.runtime import clock
 from apps.traffic import signals
@@ -44,7 +45,12 @@ def visible_to(user: User | None) -> QuerySet[Bucket]:
     led = Membership.objects.filter(user=user, role=Role.ADMIN)
     teams = list(led.values_list("team__name", flat=True))
     members = Membership.objects.filter(team__name__in=teams).values_list("user_id", flat=True)
-    return Bucket.objects.filter(Q(team__in=teams) | Q(user_id__in=[user.pk, *members]))
+    # An admin can add anyone to their team, which must not reveal toolsets that are closed to them.
+    own = people.teams_of(user)
+    granted = Grant.objects.filter(Q(user=user) | Q(team__name__in=own)).values("toolset")
+    is_open = Q(team__in=["", *own]) | Q(toolset__in=granted)
+    of_members = Q(user_id__in=list(members)) & is_open
+    return Bucket.objects.filter(Q(team__in=teams) | Q(user_id=user.pk) | of_members)
 
 
 def using(subject: str, buckets: QuerySet[Bucket]) -> QuerySet[Bucket]:

@@ -1,6 +1,15 @@
 """One module for each scenario, with its targets."""
 
-from benchmarks.scenarios import idle, journal, read, recorded, streams, tasks
+from benchmarks.scenarios import (
+    idle,
+    journal,
+    old_clients,
+    read,
+    recorded,
+    streams,
+    tasks,
+    telemetry,
+)
 
 SCENARIOS = {
     "read": read.run,
@@ -9,4 +18,6 @@ SCENARIOS = {
     "journal": journal.run,
     "tasks": tasks.run,
     "streams": streams.run,
+    "old-clients": old_clients.run,
+    "telemetry": telemetry.run,
 }

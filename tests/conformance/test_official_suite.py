@@ -12,18 +12,26 @@ from tests.support import node
 pytestmark = pytest.mark.once
 
 SUITE = "@modelcontextprotocol/conformance@0.2.0-alpha.12"
-REQUIRED, UNSCORED = 37, 13
+# For each revision: how many scenarios it has at least, and unscored ones that must be among them.
+REVISIONS = {
+    "2026-07-28": (37 + 13, set()),
+    "2025-11-25": (30 + 2, {"server-session-lifecycle", "json-schema-2020-12"}),
+}
 # The suite itself has these switched off, whatever the server does.
 SKIPPED_BY_THE_SUITE = {"tasks-status-notifications"}
 
 
-def test_every_scenario_passes_without_a_warning(deploy, tmp_path):
-    program = node.install(SUITE) / "node_modules" / ".bin" / "conformance"
+@pytest.fixture(scope="module")
+def server(deploy):
     deployment = deploy(Path(__file__).with_name("tools.py"))
     deployment.add_user("suite", "conformance")
-    server = deployment.serve("--anonymous", "suite")
+    return deployment.serve("--anonymous", "suite")
 
-    options = ["--url", f"{server.url}/mcp", "--requirements", "2026-07-28", "-o", tmp_path]
+
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_every_scenario_passes_without_a_warning(server, tmp_path, revision):
+    program = node.install(SUITE) / "node_modules" / ".bin" / "conformance"
+    options = ["--url", f"{server.url}/mcp", "--requirements", revision, "-o", tmp_path]
     done = subprocess.run(
         [program, "server", *options],
         env=node.environment(),
@@ -44,7 +52,11 @@ def test_every_scenario_passes_without_a_warning(deploy, tmp_path):
     ]
     statuses = {name: {check["status"] for check in checks} for name, checks in scenarios.items()}
     assert complaints == []
-    assert len(scenarios) >= REQUIRED + UNSCORED, done.stdout + done.stderr
+    at_least, also = REVISIONS[revision]
+    assert len(scenarios) >= at_least, done.stdout + done.stderr
+    assert also <= scenarios.keys()
     assert {name for name in statuses if "SUCCESS" not in statuses[name]} <= SKIPPED_BY_THE_SUITE
-    assert all(statuses[name] <= {"SUCCESS", "SKIPPED"} for name in SKIPPED_BY_THE_SUITE)
+    assert all(
+        statuses[name] <= {"SUCCESS", "SKIPPED"} for name in SKIPPED_BY_THE_SUITE & statuses.keys()
+    )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,15 +1,12 @@
 """Other people's Tasks clients, each installed apart from this project."""
 
-import hashlib
 import json
 import subprocess
-import sys
-import venv
 from pathlib import Path
 
 import pytest
 
-from tests.support import node
+from tests.support import environments, node
 from tests.support.deployment import CHECKOUT, clean_environment
 from tests.support.site import Site, text
 
@@ -32,17 +29,6 @@ def drive(site, *command, **options):
     return done.stdout.strip()
 
 
-def fastmcp_python():
-    folder = node.TOOLS / f"fastmcp-{hashlib.sha256(PINS.read_bytes()).hexdigest()[:12]}"
-    python = folder / "bin" / "python"
-    if not (folder / "installed").exists():
-        venv.create(folder, clear=True, symlinks=True)
-        install = ["install", "--quiet", "--no-compile", "--constraint", PINS, "fastmcp[tasks]"]
-        subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
-        (folder / "installed").touch()
-    return python
-
-
 def test_the_typescript_client_drives_a_task_that_asks_midway(site):
     folder = node.install("@modelcontextprotocol/client@2.6.0")
     script = (HERE / "typescript_client.mjs").read_text()
@@ -53,5 +39,6 @@ def test_the_typescript_client_drives_a_task_that_asks_midway(site):
 
 def test_the_fastmcp_client_drives_a_task_that_asks_midway(site):
     env = clean_environment() | {"FASTMCP_CHECK_FOR_UPDATES": "off", "NO_PROXY": "127.0.0.1"}
-    assert drive(site, fastmcp_python(), HERE / "fastmcp_client.py", env=env) == "Hello, Ada"
+    python = environments.python_with("fastmcp[tasks]", PINS)
+    assert drive(site, python, HERE / "fastmcp_client.py", env=env) == "Hello, Ada"
     assert site.ledger.count("fastmcp") == 1

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import msgspec
 from django.conf import settings
 
+from apps.access import scopes
 from apps.authoring import Client
 from apps.catalog import registry
 from apps.endpoint import tally
@@ -86,9 +87,12 @@ async def _set_level(_exchange: Exchange, session: Session, envelope: Envelope) 
 
 async def _subscribe(exchange: Exchange, session: Session, envelope: Envelope) -> None:
     uri = read(envelope, _Subject).uri
-    if not registry.current().resolve(versions.READ_RESOURCE, uri, exchange.caller):
+    assert exchange.caller
+    found = registry.current().resolve(versions.READ_RESOURCE, uri, exchange.caller)
+    if not found:
         message = f"Resource not found: {quote(uri)}."
         raise ProtocolError(message, code=shapes.RESOURCE_NOT_FOUND, data={"uri": uri})
+    scopes.require(exchange.caller, found[0].toolset.name, writes=False)
 
     def add(state: SessionState) -> None:
         state.uris = list(dict.fromkeys([*state.uris, uri]))

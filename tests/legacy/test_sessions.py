@@ -1,0 +1,238 @@
+"""Sessions and their streams. In the cluster, each request goes to the other instance."""
+
+import secrets
+
+import pytest
+
+from tests.legacy.kit import REVISIONS, Sse, bearer, call, greeting, message, notification
+from tests.support.services import wait_until
+from tests.support.site import YES, text
+from tests.support.wire import messages
+
+
+def logged(client):
+    said = messages(client.post(call("chatty")))
+    return [m["params"]["level"] for m in said if m.get("method") == "notifications/message"]
+
+
+@pytest.mark.parametrize("version", REVISIONS)
+def test_a_session_is_served_by_every_instance(office, version):
+    client = office.old(version)
+    assert client.greeted["result"]["protocolVersion"] == version
+    assert client.post(notification("initialized")).status_code == 202
+    assert [text(client.call("add", a=n, b=1)) for n in range(2)] == ["1", "2"]
+    assert client.request("ping")["result"] == {}
+
+
+@pytest.mark.parametrize("asked", ["1999-01-01", "2026-07-28", "2099-01-01"])
+def test_a_handshake_for_another_revision_is_offered_the_newest_that_has_one(office, asked):
+    assert office.old(asked).greeted["result"]["protocolVersion"] == "2025-11-25"
+
+
+def test_a_version_header_that_does_not_fit_the_session_is_told_what_is_supported(office):
+    response = office.old().post(message("ping"), MCP_Protocol_Version="1999-01-01")
+    error = response.json()["error"]
+    assert (response.status_code, error["data"]["supported"]) == (400, ["2026-07-28", *REVISIONS])
+
+
+def test_a_request_without_its_session_is_told_so(office):
+    client = office.old()
+    del client.headers["Mcp-Session-Id"]
+    assert "Mcp-Session-Id" in client.request("ping")["error"]["message"]
+    assert client.response.status_code == 400
+
+
+def test_a_session_is_unknown_to_any_other_caller(office):
+    client, as_bob = office.old(), bearer(office.keys["bob"])
+    assert [client.post(message("ping")).status_code for _ in range(2)] == [200, 200]
+    for verb, body in [("POST", message("ping")), ("GET", None), ("DELETE", None)]:
+        assert client.post(body, verb, **as_bob).status_code == 404
+    assert client.post(message("ping"), Authorization="Bearer none").status_code == 401
+    assert client.post(message("ping")).status_code == 200
+
+
+def test_an_altered_session_id_is_unknown(office):
+    client = office.old()
+    start, described, signature = client.headers["Mcp-Session-Id"].split(".")
+    for altered in ("x", "..", f"{start}.{described[:-2]}.{signature}", start, b"\xff\xfe"):
+        assert client.post(message("ping"), Mcp_Session_Id=altered).status_code == 404
+
+
+def test_delete_ends_a_session_and_its_stream_everywhere(office):
+    client = office.old()
+    assert [client.post(message("ping")).status_code for _ in range(2)] == [200, 200]
+    with client.listen() as stream:
+        assert client.post(None, "DELETE").status_code == 200
+        assert stream.next() is None
+    assert [client.post(message("ping")).status_code for _ in range(2)] == [404, 404]
+
+
+def test_the_log_level_holds_for_the_session_on_every_instance(office):
+    client, bystander = office.old(), office.old()
+    assert logged(client) == ["info", "error"]
+    assert client.request("logging/setLevel", level="error")["result"] == {}
+    wait_until(lambda: logged(client) == logged(client) == ["error"], "the level")
+    assert logged(bystander) == ["info", "error"]
+    assert client.request("logging/setLevel", level="loud")["error"]["code"] == -32602
+
+
+def test_the_stream_carries_list_changes_and_only_the_subscribed_resources(office):
+    client = office.old()
+    for name in "ab":
+        assert client.request("resources/subscribe", uri=f"work://notes/{name}")["result"] == {}
+    client.request("resources/unsubscribe", uri="work://notes/a")
+    with client.listen() as stream:
+        for name in "acb":
+            client.call("announce", uri=f"work://notes/{name}")
+        assert stream.next()["params"] == {"uri": "work://notes/b"}
+        client.call("announce")
+        assert stream.next()["method"] == "notifications/tools/list_changed"
+
+
+def test_a_subscription_reaches_a_stream_that_is_open_elsewhere(office):
+    client = office.old()
+    with client.listen() as stream:
+        client.request("resources/subscribe", uri="work://index")
+        client.visit(office.other)  # One instance's events arrive in order.
+        client.call("announce", uri="work://index")
+        assert stream.next()["params"] == {"uri": "work://index"}
+
+
+def test_another_teams_resource_cannot_be_subscribed_to(office):
+    client = office.old()
+    for uri in ("vault://plans", "nowhere://"):
+        assert client.request("resources/subscribe", uri=uri)["error"]["code"] == -32002
+
+
+def test_subscriptions_cannot_fill_the_database(office):
+    client = office.old()
+    replies = [
+        client.request("resources/subscribe", uri=f"work://notes/{n}{'x' * 8000}")
+        for n in range(25)
+    ]
+    assert ["result" in reply for reply in replies] == [True] * 24 + [False]
+
+
+def test_a_new_stream_replaces_the_sessions_last(office):
+    client = office.old()
+    with client.listen() as first, client.listen() as second:
+        assert first.next() is None
+        client.call("announce")
+        assert second.next()["method"] == "notifications/tools/list_changed"
+
+
+def test_a_cancellation_stops_a_read_from_any_instance_but_only_in_its_session(office):
+    client, stranger, body = office.old(), office.old(), call("endless", tag="cancelled")
+    with client.begin(body) as response:
+        office.ledger.wait_for("cancelled")
+        for _ in range(2):
+            stranger.post(notification("cancelled", requestId=body["id"]))
+        stranger.call("write", tag="meanwhile")
+        assert office.ledger.count("cancelled-end") == 0
+        assert client.post(notification("cancelled", requestId=body["id"])).status_code == 202
+        assert response.next() is None
+    office.ledger.wait_for("cancelled-end")
+    assert client.post(notification("cancelled")).status_code == 202
+
+
+def test_a_cancelled_write_finishes_its_step_and_starts_no_other(office):
+    client, body = office.old(), call("two_steps", tag="halted")
+    with client.begin(body) as response:
+        office.ledger.wait_for("halted")
+        client.post(notification("cancelled", requestId=body["id"]))
+        assert response.next() is None
+    office.ledger.open("halted")
+    wait_until(
+        lambda: office.api("runs/", tool="two_steps", status="waiting").json()["results"], "it"
+    )
+    assert office.ledger.count("halted-second") == 0
+
+
+def test_a_dropped_connection_does_not_cancel_a_write(office):
+    client = office.old()
+    with client.begin(call("two_steps", tag="dropped")):
+        office.ledger.wait_for("dropped")
+    # A dropped read is cancelled, which shows that the instance has noticed both.
+    client.request("ping")
+    with client.begin(call("endless", tag="dropped-read")):
+        office.ledger.wait_for("dropped-read")
+    office.ledger.wait_for("dropped-read-end")
+    office.ledger.open("dropped")
+    office.ledger.wait_for("dropped-second")
+    assert office.ledger.count("dropped") == 1
+
+
+def test_a_batch_gets_one_answer_for_each_request(office):
+    client = office.old("2025-03-26")
+    good, unknown = call("add", a=1, b=2), message("nothing")
+    answers = client.send([good, notification("initialized"), unknown, 7])
+    by_id = {answer.get("id"): answer for answer in answers}
+    assert (len(answers), text(by_id[good["id"]])) == (3, "3")
+    assert (by_id[unknown["id"]]["error"]["code"], by_id[None]["error"]["code"]) == (-32601, -32600)
+    assert client.post([notification("initialized")]).status_code == 202
+
+
+def test_a_batch_streams_only_to_a_client_that_takes_a_stream(office):
+    client = office.old("2025-03-26")
+    assert len(messages(client.post([call("chatty")]))) == 3
+    assert text(client.post([call("chatty")], Accept="application/json").json()[0]) == "said"
+
+
+def test_one_request_of_a_batch_can_be_cancelled(office):
+    client, slow = office.old("2025-03-26"), call("endless", tag="batched")
+    with client.begin([slow, call("add", a=1, b=1)]) as response:
+        office.ledger.wait_for("batched")
+        client.post([notification("cancelled", requestId=slow["id"])])
+        assert [text(answer) for answer in response.next()] == ["2"]
+
+
+@pytest.mark.parametrize(
+    ("version", "size"),
+    [("2025-06-18", 1), ("2025-11-25", 1), ("2025-03-26", 0), ("2025-03-26", 101)],
+)
+def test_a_batch_is_refused_whole_where_it_is_not_allowed(office, version, size):
+    response = office.old(version).post([call("write", tag="unbatched")] * size)
+    assert (response.status_code, office.ledger.count("unbatched")) == (400, 0)
+
+
+def test_http_sse_is_off_until_it_is_allowed(office):
+    assert [office.sse_status(web) for web in (office.web, office.other)] == [410, 410]
+    office.allow_sse()
+    with Sse(office) as client:
+        assert client.send(greeting("2024-11-05"))["result"]["protocolVersion"] == "2024-11-05"
+        assert client.post(notification("initialized")).status_code == 202
+        assert client.post({"jsonrpc": "2.0", "id": "stray", "result": {}}).status_code == 400
+        assert text(client.send(call("add", a=2, b=3))) == "5"
+        assert client.send(message("nothing"))["error"]["code"] == -32601
+        client.headers = bearer(office.keys["bob"])
+        assert client.post(message("ping")).status_code == 404
+
+
+def test_an_sse_client_that_reconnects_keeps_its_handshake(office):
+    office.allow_sse()
+    with Sse(office) as first:
+        first.send(greeting("2025-11-25"))
+    with Sse(office, "bob", **{"Last-Event-ID": first.last_id}) as stranger:
+        assert stranger.url != first.url
+    with Sse(office, **{"Last-Event-ID": first.last_id}) as client:
+        question = client.send(call("gated", tag="resumed"))
+        assert (
+            text(client.send({"jsonrpc": "2.0", "id": question["id"], "result": YES})) == "resumed"
+        )
+
+
+def test_a_session_outlives_a_restart_with_a_new_secret_key(office):
+    client, ended = office.old(), office.old()
+    client.request("logging/setLevel", level="error")
+    ended.post(None, "DELETE")
+    rotated = {"MCP_OLD_SECRET_KEYS": office.env["MCP_SECRET_KEY"]}
+    with client.listen() as stream:
+        for web in office.webs:
+            web.stop()
+        assert stream.next() is None
+    office.env |= rotated | {"MCP_SECRET_KEY": secrets.token_urlsafe(48)}
+    office.open()
+    for each in (client, ended):
+        each.visit(*office.webs)
+    assert logged(client) == ["error"]
+    assert ended.post(message("ping")).status_code == 404
