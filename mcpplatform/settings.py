@@ -16,6 +16,12 @@ MCP_DATA_DIR = Path(env.text("MCP_DATA_DIR", ".mcpplatform")).expanduser().resol
 MCP_TOOLS = env.items("MCP_TOOLS", f",{os.pathsep}")
 MCP_APPS = env.items("MCP_APPS", ", ")
 MCP_PUBLIC_URL = env.url("MCP_PUBLIC_URL", "https", "http").removesuffix("/mcp")
+# For links, where there is no public address. `serve` sets it.
+MCP_LISTEN_URL = env.text("MCP_LISTEN_URL", "http://127.0.0.1:8000")
+MCP_EMAIL_URL = env.url("MCP_EMAIL_URL", "smtp+tls", "smtps", "smtp")
+MCP_EMAIL_FROM = env.text(
+    "MCP_EMAIL_FROM", f"mcpplatform@{urlsplit(MCP_PUBLIC_URL).hostname or 'localhost'}"
+)
 MCP_ANONYMOUS = env.text("MCP_ANONYMOUS")
 MCP_SERVER_INFO = {"name": "mcpplatform", "version": version("mcpplatform")}
 

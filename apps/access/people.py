@@ -31,6 +31,11 @@ def teams_of(user: User, *, deciding: bool = False) -> list[str]:
     return list(memberships.values_list("team__name", flat=True))
 
 
+def can_sign_in(user: User) -> bool:
+    """Whether there is a way for them into the console."""
+    return user.is_active and bool(user.password) and user.has_usable_password()
+
+
 def decides_for(user: User, team: str) -> bool:
     return user.is_active and (user.is_superuser or team in teams_of(user, deciding=True))
 

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from django.db.models import QuerySet
+from django.db.models import Prefetch, QuerySet
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from apps.api import pages
 from apps.api.base import Resource
 from apps.approvals import decisions
-from apps.approvals.models import ApprovalRequest
+from apps.approvals.models import ApprovalRequest, Vote
 from apps.protocol.wire import JsonObject
 
 
@@ -19,20 +19,36 @@ class DecisionSerializer(serializers.Serializer[None]):
     )
 
 
+class BulkRejectionSerializer(DecisionSerializer):
+    ids = serializers.ListField(
+        child=serializers.CharField(max_length=64), min_length=1, max_length=decisions.MAX_AT_ONCE
+    )
+
+
+class VoteSerializer(serializers.ModelSerializer[Vote]):
+    by = serializers.CharField(source="user.username")
+    reason = serializers.CharField()
+
+    class Meta:
+        model = Vote
+        fields = ["by", "reason", "at"]
+
+
 class ApprovalSerializer(serializers.ModelSerializer[ApprovalRequest]):
-    tool = serializers.CharField(source="run.name")
-    requester = serializers.CharField(source="run.user.username")
+    requester = serializers.CharField(source="requester.username")
     client = serializers.JSONField(source="run.client")
     arguments = serializers.JSONField(source="run.arguments")
     message = serializers.CharField()
     reason = serializers.CharField()
     decided_by = serializers.CharField(source="decided_by.username", allow_null=True)
+    votes = VoteSerializer(many=True)
 
     class Meta:
         model = ApprovalRequest
         fields = [
             *("id", "status", "team", "run", "tool", "requester", "client", "message"),
             *("arguments", "created_at", "expires_at", "decided_by", "decided_at", "reason"),
+            *("quorum", "votes", "policy"),
         ]
 
 
@@ -51,11 +67,15 @@ class Approvals(Resource[ApprovalRequest]):
     serializer_class = ApprovalSerializer
     detail_serializer_class = ApprovalDetailSerializer
     pagination_class = pages.ByCreation
-    filterset_fields = ["status", "team"]
+    filterset_fields = ["status", "team", "tool"]
 
     def get_queryset(self) -> QuerySet[ApprovalRequest]:
         visible = ApprovalRequest.objects.visible_to(self.user)
-        return visible.select_related("run__user", "decided_by")
+        if self.action != "list":  # A decision would leave what was fetched ahead out of date.
+            return visible
+        # Runs by key, after the page is chosen: a join would let the planner walk all of them.
+        votes = Prefetch("votes", Vote.objects.select_related("user"))
+        return visible.select_related("requester", "decided_by").prefetch_related("run", votes)
 
     @action(detail=True, methods=["post"])
     def approve(self, request: Request, pk: str) -> Response:
@@ -64,6 +84,18 @@ class Approvals(Resource[ApprovalRequest]):
     @action(detail=True, methods=["post"])
     def reject(self, request: Request, pk: str) -> Response:
         return self._decide(decisions.reject)
+
+    @action(detail=True, methods=["post"])
+    def withdraw(self, request: Request, pk: str) -> Response:
+        approval = decisions.withdraw(self.get_object(), by=self.user)
+        return Response(self.get_serializer(approval).data)
+
+    @action(detail=False, methods=["post"], url_path="reject")
+    def reject_all(self, request: Request) -> Response:
+        body = self.body(BulkRejectionSerializer)
+        found = decisions.reject_all(body["ids"], by=self.user, reason=body["reason"] or "")
+        rows = [{"id": id_, "rejected": not why, "detail": why} for id_, why in found.items()]
+        return Response({"results": rows})
 
     def _decide(self, decide: Callable[..., ApprovalRequest]) -> Response:
         approval = self.get_object()

@@ -7,7 +7,8 @@ class ApprovalsConfig(AppConfig):
     verbose_name = "Approvals"
 
     def ready(self) -> None:
-        from apps.approvals import decisions
+        from apps.approvals import confirmations, decisions
         from apps.runs.transitions import waits_closed
 
         waits_closed.connect(decisions.close_with_wait)
+        waits_closed.connect(confirmations.close_with_wait)

@@ -1,82 +1,154 @@
-"""Approving and rejecting. The run's row lock makes one decision of any number of clicks."""
+"""Approving, rejecting and withdrawing. The run's row lock makes one decision of any clicks."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from django.contrib.auth.models import User
 
 from apps.access import audit, people
 from apps.access.errors import InvalidChange, NotAllowed
-from apps.approvals.models import ApprovalRequest
+from apps.approvals import outbox
+from apps.approvals.models import ApprovalRequest, Confirmation, Vote
 from apps.protocol.wire import JsonObject
-from apps.runs import oversight, sweeping, transitions
+from apps.runs import cancelling, oversight, sweeping, transitions
 from apps.runs.models import Entry, Run
 from apps.runs.states import State, Status
 from apps.runtime import clock
 from apps.runtime.storage import Stored
 
 MAX_REASON = 2000
+MAX_AT_ONCE = 200
 
 Outcome = ApprovalRequest.Status
 
 
 def obstacle(approval: ApprovalRequest, user: User) -> str | None:
     """Why `user` may not decide this, or None if they may."""
-    if approval.run.user_id == user.pk:
+    if approval.requester_id == user.pk:
         return "You asked for this, so someone else must decide."
     if not people.decides_for(user, approval.team):
         return f"Only an approver of the team {approval.team} can decide this."
     return None
 
 
-def history(approval: ApprovalRequest, viewer: User) -> list[JsonObject]:
+def history(wait: ApprovalRequest | Confirmation, viewer: User) -> list[JsonObject]:
     """What the run had already done when it asked."""
-    lines = oversight.journal(approval.run, viewer)
-    return [line for line in lines if line["position"] < approval.position]
+    lines = oversight.journal(wait.run, viewer)
+    return [line for line in lines if line["position"] < wait.position]
+
+
+def standing_votes(approval: ApprovalRequest) -> list[Vote]:
+    """Until the quorum is reached, a yes lapses with its giver's right to decide."""
+    votes = list(Vote.objects.filter(approval=approval).select_related("user"))
+    if approval.status != Outcome.PENDING:
+        return votes
+    return [vote for vote in votes if people.decides_for(vote.user, approval.team)]
+
+
+def waiting_note(approval: ApprovalRequest, votes: int = 0) -> str:
+    count = f" ({votes} of {approval.quorum} so far)" if approval.quorum > 1 else ""
+    return f"Waiting for approval by the team {approval.team}{count}."
 
 
 def approve(approval: ApprovalRequest, *, by: User, reason: str = "") -> ApprovalRequest:
-    return _decide(approval, Outcome.APPROVED, by, reason)
+    def vote(run: Run) -> None:
+        _require_no_vote(approval, by)
+        Vote.objects.create(approval=approval, user=by, reason=reason)
+        names = [each.user.username for each in standing_votes(approval)]
+        if len(names) >= approval.quorum:
+            _close(approval, Outcome.APPROVED, by, reason)
+            _resume(run, approval, State.DONE, ", ".join(names))
+            return
+        _record("approval.voted", approval, by, reason)
+        run.note, run.updated_at = waiting_note(approval, len(names)), clock.now()
+        run.save(update_fields=["note", "updated_at"])
+        transitions.announce(run)
+
+    _require_decider(approval, by, reason)
+    return _while_pending(approval, vote)
 
 
 def reject(approval: ApprovalRequest, *, by: User, reason: str = "") -> ApprovalRequest:
-    return _decide(approval, Outcome.REJECTED, by, reason)
+    """One no ends it, whatever the quorum."""
+
+    def refuse(run: Run) -> None:
+        _require_no_vote(approval, by)
+        _close(approval, Outcome.REJECTED, by, reason)
+        _resume(run, approval, State.REJECTED, by.username)
+
+    _require_decider(approval, by, reason)
+    return _while_pending(approval, refuse)
+
+
+def reject_all(ids: Iterable[str], *, by: User, reason: str = "") -> dict[str, str | None]:
+    """Each on its own. By id: None if it was rejected, or else why not."""
+    problems: dict[str, str | None] = dict.fromkeys(ids, "There is no such request.")
+    if not 0 < len(problems) <= MAX_AT_ONCE:
+        raise InvalidChange(f"Choose 1 to {MAX_AT_ONCE} requests to reject.")
+    plausible = [each for each in problems if each.isascii() and each.isprintable()]
+    for approval in ApprovalRequest.objects.visible_to(by).filter(pk__in=plausible):
+        try:
+            reject(approval, by=by, reason=reason)
+            problems[approval.id] = None
+        except (InvalidChange, NotAllowed) as refusal:
+            problems[approval.id] = str(refusal)
+    return problems
+
+
+def withdraw(approval: ApprovalRequest, *, by: User) -> ApprovalRequest:
+    def cancel(run: Run) -> None:
+        _close(approval, Outcome.WITHDRAWN, by)
+        cancelling.cancel(run.id, by=by.username)
+
+    if approval.requester_id != by.pk:
+        raise NotAllowed("Only the person who asked can withdraw a request.")
+    return _while_pending(approval, cancel)
 
 
 def close_with_wait(run: Run, state: State, **_: Any) -> None:
-    outcome = Outcome.EXPIRED if state == State.EXPIRED else Outcome.WITHDRAWN
     for approval in ApprovalRequest.objects.filter(run=run, status=Outcome.PENDING):
-        approval.status, approval.decided_at = outcome, clock.now()
-        approval.save(update_fields=["status", "decided_at"])
-        _record(approval, run, by=None)
+        _close(approval, Outcome.EXPIRED if state == State.EXPIRED else Outcome.WITHDRAWN, None)
 
 
-def _decide(approval: ApprovalRequest, outcome: str, by: User, reason: str) -> ApprovalRequest:
-    if problem := obstacle(approval, by):
+def _require_decider(approval: ApprovalRequest, user: User, reason: str) -> None:
+    if problem := obstacle(approval, user):
         raise NotAllowed(problem)
     if len(reason) > MAX_REASON:
         raise InvalidChange(f"A reason can have at most {MAX_REASON} characters.")
+
+
+def _require_no_vote(approval: ApprovalRequest, user: User) -> None:
+    if Vote.objects.filter(approval=approval, user=user).exists():
+        raise InvalidChange("You have already approved this. It waits for someone else.")
+
+
+def _while_pending(approval: ApprovalRequest, change: Callable[[Run], None]) -> ApprovalRequest:
     with transitions.locked(approval.run_id) as run:
         sweeping.end_wait_if_due(run)
         approval.refresh_from_db()
         if is_open := approval.status == Outcome.PENDING:
-            approval.status, approval.reason = outcome, reason
-            approval.decided_by, approval.decided_at = by, clock.now()
-            approval.save()
-            _resume(run, approval, by)
-    if not is_open:
+            change(run)
+    if not is_open:  # Raised out here, so that an expiry found just now is kept.
         raise InvalidChange(f"This request is already {approval.status}.")
     return approval
 
 
-def _resume(run: Run, approval: ApprovalRequest, by: User) -> None:
+def _close(approval: ApprovalRequest, outcome: str, by: User | None, reason: str = "") -> None:
+    approval.status, approval.reason = outcome, reason
+    approval.decided_by, approval.decided_at = by, clock.now()
+    approval.save(update_fields=["status", "reason", "decided_by", "decided_at"])
+    _record(f"approval.{outcome}", approval, by, reason)
+    outbox.note_end(approval)
+
+
+def _resume(run: Run, approval: ApprovalRequest, state: State, by: str) -> None:
     entry = Entry.objects.get(run=run, position=approval.position)
-    state = State.DONE if approval.status == Outcome.APPROVED else State.REJECTED
-    entry.end(state, Stored({"by": by.username, "reason": approval.reason}, ""))
+    entry.end(state, Stored({"by": by, "reason": approval.reason}, ""))
     entry.save()
-    _record(approval, run, by=by)
     transitions.move(run, Status.QUEUED)
 
 
-def _record(approval: ApprovalRequest, run: Run, *, by: User | None) -> None:
-    detail = {"approval": approval.id} | ({"reason": approval.reason} if approval.reason else {})
-    audit.record(f"approval.{approval.status}", run.id, by=by, team=approval.team, **detail)
+def _record(action: str, approval: ApprovalRequest, by: User | None, reason: str) -> None:
+    detail = {"approval": approval.id, "policy": approval.policy_id, "reason": reason}
+    given = {name: value for name, value in detail.items() if value}
+    audit.record(action, approval.run_id, by=by, team=approval.team, **given)

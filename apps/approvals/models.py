@@ -5,6 +5,7 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from apps.access import people
+from apps.access.models import Membership, Role
 from apps.runs.models import Run
 from apps.runtime import clock
 from apps.runtime.fields import JsonText
@@ -14,18 +15,80 @@ def new_approval_id() -> str:
     return f"apr_{secrets.token_hex(12)}"
 
 
+def new_confirmation_id() -> str:
+    return f"cnf_{secrets.token_hex(12)}"
+
+
+def new_policy_id() -> str:
+    return f"pol_{secrets.token_hex(8)}"
+
+
+def new_channel_id() -> str:
+    return f"chn_{secrets.token_hex(8)}"
+
+
+def new_delivery_id() -> str:
+    return f"msg_{secrets.token_hex(12)}"
+
+
+def teams_run_by(user: User) -> list[str]:
+    memberships = Membership.objects.filter(user=user, role=Role.ADMIN)
+    return list(memberships.values_list("team__name", flat=True))
+
+
+class PolicyQuerySet(models.QuerySet["Policy"]):
+    def active(self) -> "PolicyQuerySet":
+        return self.filter(removed_at=None)
+
+    def visible_to(self, user: User) -> "PolicyQuerySet":
+        """To the approvers of the tool's team, and of the team that is asked."""
+        if user.is_superuser:
+            return self
+        teams = people.teams_of(user, deciding=True)
+        return self.filter(models.Q(owner__in=teams) | models.Q(team__in=teams))
+
+
+class Policy(models.Model):
+    """Approval put on a tool from outside its code. Never edited, so that history stays true."""
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_policy_id)
+    tool = models.TextField()
+    owner = models.CharField(max_length=64)  # The toolset's team.
+    conditions = JsonText(default=list)
+    team = models.CharField(max_length=64)
+    quorum = models.PositiveSmallIntegerField(default=1)
+    expires = models.DurationField()
+    note = JsonText(default="")
+    created_by = models.CharField(max_length=150)
+    created_at = models.DateTimeField(default=clock.now)
+    removed_at = models.DateTimeField(null=True, blank=True)
+    # After removal, a repeat of a call that it stopped must still join that call.
+    guards_until = models.DateTimeField(null=True, blank=True)
+
+    objects = PolicyQuerySet.as_manager()
+
+    class Meta:
+        verbose_name_plural = "policies"
+
+    def __str__(self) -> str:
+        return self.id
+
+
 class ApprovalQuerySet(models.QuerySet["ApprovalRequest"]):
     def visible_to(self, user: User) -> "ApprovalQuerySet":
         """What a person asked for, and what is put to the teams that they decide for."""
         if user.is_superuser:
             return self
         return self.filter(
-            models.Q(run__user=user) | models.Q(team__in=people.teams_of(user, deciding=True))
+            models.Q(requester=user) | models.Q(team__in=people.teams_of(user, deciding=True))
         )
 
     def awaiting(self, user: User) -> "ApprovalQuerySet":
         """What `user` can decide now."""
-        return self.visible_to(user).filter(status="pending").exclude(run__user=user)
+        pending = self.filter(status="pending").exclude(requester=user).exclude(votes__user=user)
+        if user.is_superuser:
+            return pending
+        return pending.filter(team__in=people.teams_of(user, deciding=True))
 
 
 class ApprovalRequest(models.Model):
@@ -39,7 +102,14 @@ class ApprovalRequest(models.Model):
     id = models.CharField(primary_key=True, max_length=32, default=new_approval_id)
     run = models.ForeignKey(Run, models.CASCADE, related_name="approvals", db_index=False)
     position = models.PositiveIntegerField()  # Of its entry in the run's journal.
+    # Copies of the run's, so that no list or search has to go through the runs.
+    requester = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False
+    )
+    tool = models.TextField()
     team = models.CharField(max_length=64)
+    quorum = models.PositiveSmallIntegerField(default=1)
+    policy = models.ForeignKey(Policy, models.PROTECT, "approvals", null=True, blank=True)
     message = JsonText()
     workspaces = JsonText(default=dict)  # By handle: the type, revision and state that it covers.
     status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
@@ -57,7 +127,131 @@ class ApprovalRequest(models.Model):
             models.UniqueConstraint(fields=["run", "position"], name="mcp_one_approval_a_wait")
         ]
         indexes = [
-            models.Index(fields=["status", "team", "-created_at"], name="mcp_approvals_inbox")
+            models.Index(fields=["status", "team", "-created_at"], name="mcp_approvals_inbox"),
+            models.Index(fields=["team", "-created_at"], name="mcp_approvals_by_team"),
+            models.Index(fields=["requester", "-created_at"], name="mcp_approvals_by_requester"),
+            models.Index(fields=["tool", "-created_at"], name="mcp_approvals_by_tool"),
+            models.Index(fields=["-created_at"], name="mcp_approvals_latest"),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class Vote(models.Model):
+    """One person's yes."""
+
+    approval = models.ForeignKey(ApprovalRequest, models.CASCADE, "votes", db_index=False)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="+")
+    reason = JsonText(default="")
+    at = models.DateTimeField(default=clock.now)
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [models.UniqueConstraint("approval", "user", name="mcp_one_vote_a_person")]
+
+    def __str__(self) -> str:
+        return f"{self.user} on {self.approval_id}"
+
+
+class ConfirmationQuerySet(models.QuerySet["Confirmation"]):
+    def visible_to(self, user: User) -> "ConfirmationQuerySet":
+        """The requester's alone. Not even a superuser confirms for someone else."""
+        return self.filter(requester=user)
+
+    def awaiting(self, user: User) -> "ConfirmationQuerySet":
+        return self.visible_to(user).filter(status="pending")
+
+
+class Confirmation(models.Model):
+    """One round of yes-or-no questions that the requester's client could not show."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        CONFIRMED = "confirmed"
+        DECLINED = "declined"
+        EXPIRED = "expired"
+        WITHDRAWN = "withdrawn"
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_confirmation_id)
+    run = models.ForeignKey(Run, models.CASCADE, related_name="confirmations")
+    position = models.PositiveIntegerField()  # Of the round's first entry.
+    requester = models.ForeignKey(
+        settings.AUTH_USER_MODEL, models.PROTECT, related_name="+", db_index=False
+    )
+    message = JsonText()
+    workspaces = JsonText(default=dict)
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    created_at = models.DateTimeField(default=clock.now)
+    expires_at = models.DateTimeField()
+    decided_at = models.DateTimeField(null=True, blank=True)
+
+    objects = ConfirmationQuerySet.as_manager()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["requester", "status"], name="mcp_confirmations_open"),
+            models.Index(fields=["requester", "-created_at"], name="mcp_confirmations_latest"),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class ChannelQuerySet(models.QuerySet["Channel"]):
+    def visible_to(self, user: User) -> "ChannelQuerySet":
+        return self if user.is_superuser else self.filter(team__in=teams_run_by(user))
+
+
+class Channel(models.Model):
+    """Where a team hears of the approvals that are put to it."""
+
+    class Kind(models.TextChoices):
+        EMAIL = "email"
+        WEBHOOK = "webhook"
+        SLACK = "slack"
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_channel_id)
+    team = models.CharField(max_length=64, db_index=True)
+    kind = models.CharField(max_length=16, choices=Kind)
+    label = models.CharField(max_length=320)  # The mailbox, or only the host: a path is a secret.
+    sealed = models.TextField()  # The address and the signing secret.
+    created_by = models.CharField(max_length=150)
+    created_at = models.DateTimeField(default=clock.now)
+
+    objects = ChannelQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class Delivery(models.Model):
+    """One notification in the outbox."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        SENT = "sent"
+        FAILED = "failed"
+
+    id = models.CharField(primary_key=True, max_length=32, default=new_delivery_id)
+    channel = models.ForeignKey(Channel, models.CASCADE, "deliveries", db_index=False)
+    approval = models.ForeignKey(ApprovalRequest, models.CASCADE, "+", null=True, blank=True)
+    event = JsonText()
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    attempts = models.PositiveSmallIntegerField(default=0)
+    problem = models.TextField(blank=True)
+    created_at = models.DateTimeField(default=clock.now)
+    due_at = models.DateTimeField(default=clock.now)
+
+    class Meta:
+        verbose_name_plural = "deliveries"
+        indexes = [
+            models.Index(fields=["channel", "-created_at"], name="mcp_deliveries_latest"),
+            models.Index(
+                fields=["channel", "due_at"],
+                name="mcp_deliveries_due",
+                condition=models.Q(status="pending"),
+            ),
         ]
 
     def __str__(self) -> str:

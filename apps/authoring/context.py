@@ -100,8 +100,9 @@ class Workflow(Context):
         *,
         team: str | None = None,
         expires: timedelta = APPROVAL_EXPIRY,
+        quorum: int = 1,
     ) -> Decision:
-        """Wait for an approver of `team`, by default the toolset's."""
+        """Wait for `quorum` different approvers of `team`, by default the toolset's."""
 
     @abstractmethod
     def sleep(self, name: str, seconds: float | timedelta) -> None:
@@ -161,8 +162,11 @@ class AsyncWorkflow(BaseContext):
         *,
         team: str | None = None,
         expires: timedelta = APPROVAL_EXPIRY,
+        quorum: int = 1,
     ) -> Decision:
-        return await self._relay(Workflow.approval, name, message, team=team, expires=expires)
+        return await self._relay(
+            Workflow.approval, name, message, team=team, expires=expires, quorum=quorum
+        )
 
     async def sleep(self, name: str, seconds: float | timedelta) -> None:
         await self._relay(Workflow.sleep, name, seconds)

@@ -11,6 +11,7 @@ from pydantic_core import CoreSchema
 from apps.protocol.wire import JsonObject
 
 APPROVAL_EXPIRY = timedelta(hours=72)
+MAX_QUORUM = 20
 DEFAULT_RETRIES = 3
 
 
@@ -22,6 +23,7 @@ class Approval:
     when: Callable[[Mapping[str, Any]], object] | None = None
     message: str | None = None
     expires: timedelta = APPROVAL_EXPIRY
+    quorum: int = 1  # How many different approvers.
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class Options:
     idempotency_key: str | None = None
     dedupe: timedelta | None = None
     input_schema: JsonObject | None = None
+
+
+def is_quorum(value: object) -> bool:
+    return type(value) is int and 1 <= value <= MAX_QUORUM
 
 
 def as_duration(value: float | timedelta) -> timedelta:

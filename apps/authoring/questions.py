@@ -43,7 +43,11 @@ Question: TypeAlias = Ask | Confirm | Sample | Roots
 
 @dataclass(frozen=True)
 class Decision:
-    """Who approved, and what they wrote."""
+    """Who approved, and what the last of them wrote."""
 
-    by: str
+    by: str  # With a quorum, several names and commas.
     reason: str
+
+    @property
+    def approvers(self) -> list[str]:
+        return self.by.split(", ")

@@ -6,9 +6,12 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+# Elicitation, unless the user can confirm in the console instead.
+CONFIRMATION = "confirmation"
+
 _BY_METHOD = {
     "ask": "elicitation",
-    "confirm": "elicitation",
+    "confirm": CONFIRMATION,
     "sample": "sampling",
     "roots": "roots",
 }
@@ -40,5 +43,9 @@ def _asked_by(node: ast.AST, flow: str) -> list[str]:
                 return [_BY_METHOD[method]]
             if method == "ask_all":
                 made = [k.value.func for k in node.keywords if isinstance(k.value, ast.Call)]
-                return [_BY_CLASS[name] for name in map(ast.unparse, made) if name in _BY_CLASS]
+                names = [name for name in map(ast.unparse, made) if name in _BY_CLASS]
+                # A round goes to the console whole or not at all.
+                return (
+                    [CONFIRMATION] if set(names) == {"Confirm"} else [_BY_CLASS[n] for n in names]
+                )
     return []

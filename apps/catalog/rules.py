@@ -6,7 +6,7 @@ from string import Formatter
 
 from apps.authoring import Approval, Toolset
 from apps.authoring.errors import DefinitionError
-from apps.authoring.options import Options, as_duration
+from apps.authoring.options import MAX_QUORUM, Options, as_duration, is_quorum
 from apps.catalog import schemas
 from apps.catalog.signatures import Signature
 
@@ -41,6 +41,8 @@ def check_options(options: Options, signature: Signature) -> None:
          "approval must be an Approval(...)."),
         (isinstance(options.approval, Approval)
          and not isinstance(options.approval.expires, timedelta), "expires must be a timedelta."),
+        (isinstance(options.approval, Approval) and not is_quorum(options.approval.quorum),
+         f"quorum must be a whole number from 1 to {MAX_QUORUM}."),
         (not isinstance(options.cache, timedelta), "cache must be a timedelta."),
         (options.confirm == "", "confirm is empty. Give a question, or True."),
         (not all(isinstance(text or "", str) for text in (options.title, options.description)),

@@ -11,13 +11,27 @@ from unfold.sites import UnfoldAdminSite
 
 from apps.access.tokens import issuers
 from apps.console import signing_in
-from apps.console.pages import approvals, audit, clients, consents, errors, home, runs
+from apps.console.pages import (
+    approvals,
+    audit,
+    clients,
+    confirmations,
+    consents,
+    errors,
+    home,
+    notifications,
+    policies,
+    runs,
+)
 from apps.console.pages.section import Section, viewer
 
 SECTIONS: list[type[Section]] = [
     approvals.Approvals,
+    confirmations.Confirmations,
     runs.Runs,
     errors.Errors,
+    policies.Policies,
+    notifications.Notifications,
     audit.AuditLog,
     consents.Consents,
     clients.Clients,

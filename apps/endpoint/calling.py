@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from datetime import timedelta
 
 from apps.access import scopes
+from apps.approvals import in_force
 from apps.authoring import Caller, ToolError
 from apps.catalog import builtin, registry, switches
 from apps.catalog.arguments import InvalidArguments
@@ -94,9 +95,26 @@ def _start(
     if operation.direct and operation.toolset is not builtin.platform:
         if call.request_state:
             raise RefusedState(f"{operation.name} asks nothing, so no requestState is its own.")
-        if operation.options.cache and not operation.parser.has_handles:
-            return caching.read(call, direct.call)
-        return direct.call(call)
+        if in_force.is_stale():
+            return _read_once_current(exchange, request, call)
+        return _read(exchange, request, call)
+    return _as_run(exchange, request, call)
+
+
+def _read(exchange: Exchange, request: Request, call: Call) -> Awaitable[JsonObject]:
+    if in_force.binding(call.operation, call.values):
+        return _as_run(exchange, request, call)
+    if call.operation.options.cache and not call.operation.parser.has_handles:
+        return caching.read(call, direct.call)
+    return direct.call(call)
+
+
+async def _read_once_current(exchange: Exchange, request: Request, call: Call) -> JsonObject:
+    await lanes.query(in_force.load_if_stale)
+    return await _read(exchange, request, call)
+
+
+def _as_run(exchange: Exchange, request: Request, call: Call) -> Awaitable[JsonObject]:
     call.responses = request.params.input_responses
     call.keys = _idempotency_keys(exchange, request)
     return holding.call(call)

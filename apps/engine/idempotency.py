@@ -2,6 +2,7 @@
 
 import hashlib
 
+from apps.approvals import in_force
 from apps.engine.calls import Call
 from apps.protocol import wire
 from apps.protocol.versions import CALL_TOOL
@@ -32,6 +33,6 @@ def keys_for(call: Call, run: Run) -> list[IdempotencyKey]:
         add(KeySource.DEDUPE, "dedupe", run.digest).expires_at = run.created_at + options.dedupe
     for source, text in call.keys.items():
         add(source, "client", text, text)
-    if not keys and call.operation.guarded:
+    if not keys and (call.operation.guarded or in_force.guards(call.operation)):
         add(KeySource.OPEN_RUN, "open", run.digest)
     return list(keys.values())

@@ -27,6 +27,10 @@ class Journal:
     def replaying(self) -> bool:
         return self.position < len(self._recorded)
 
+    @property
+    def upcoming(self) -> Entry | None:
+        return self._recorded[self.position] if self.replaying else None
+
     def meet(self, kind: Kind, name: str, inputs: str = "") -> tuple[Entry, bool]:
         """The next entry, and whether it is new. A new one is not stored yet."""
         if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME):

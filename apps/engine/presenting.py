@@ -17,6 +17,8 @@ RUN_KEY = "mcpplatform/run"
 STATUS_KEY = "mcpplatform/status"
 REPEAT_KEY = "mcpplatform/repeat"
 
+_LONG_WAITS = (Awaiting.CONFIRMATION, Awaiting.APPROVAL, Awaiting.TIMER)
+
 
 def as_task(visit: Visit, run: Run) -> bool:
     if not run.detached or run.method != CALL_TOOL or visit.is_poll:
@@ -28,7 +30,9 @@ def is_ready(visit: Visit, run: Run) -> bool:
     """Whether to answer now, rather than hold the request."""
     if run.finished or run.status == Status.IN_DOUBT or run.questions or as_task(visit, run):
         return True
-    return run.awaiting in (Awaiting.APPROVAL, Awaiting.TIMER) and not visit.is_poll
+    if run.awaiting == Awaiting.CONFIRMATION and visit.is_poll:
+        return run.updated_at > visit.began  # A new link is news, and must not be held back.
+    return run.awaiting in _LONG_WAITS and not visit.is_poll
 
 
 def present(visit: Visit, run: Run) -> JsonObject:

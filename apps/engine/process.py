@@ -10,6 +10,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 
 from apps.access import changes
+from apps.approvals import in_force, sending
 from apps.catalog import registry, switches, workers
 from apps.engine import keeper, sweeper
 from apps.engine.background import Runner
@@ -41,6 +42,7 @@ class Engine:
     def start(self) -> None:
         registry.current()
         tracing.start()
+        in_force.forget()
         draining.clear()
         self._deadline = None
         if settings.REDIS_URL:
@@ -55,6 +57,7 @@ class Engine:
             Ticker("keeper", keeper.INTERVAL, keeper.tick).start(),
             Ticker("sweeper", sweeper.INTERVAL, sweeper.Sweeper(self.runner).tick).start(),
             Ticker("counters", buckets.FLUSH_INTERVAL, self._report).start(),
+            Ticker("notifier", sending.INTERVAL, sending.tick).start(),
         ]
 
     def drain(self) -> float:
@@ -84,6 +87,7 @@ class Engine:
     def _keep_in_step(self) -> None:
         changes.poll()
         switches.load()
+        in_force.load()
         policy.load()
         rates.load()
         clock.synchronize()

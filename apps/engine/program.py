@@ -1,7 +1,6 @@
 """What a run executes: its gates, and then its body."""
 
 import inspect
-import logging
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,10 +9,10 @@ from typing import Any
 
 from django.db import connection
 
-from apps.authoring import Approval, Confirm
+from apps.authoring import Confirm
 from apps.authoring.handles import current_workspaces
 from apps.authoring.options import Options
-from apps.engine import steps, values, waits
+from apps.engine import approving, steps, values, waits
 from apps.engine.async_workflow import AsyncRunWorkflow
 from apps.engine.attempts import Step
 from apps.engine.calls import handles_in
@@ -29,7 +28,6 @@ BODY = "body"
 # The execution whose workflow is running in this context, inside a step or not.
 current_workflow: ContextVar[Execution | None] = ContextVar("current_workflow", default=None)
 
-logger = logging.getLogger("mcpplatform.runs")
 _is_write = re.compile(r"\s*(INSERT|UPDATE|DELETE|REPLACE|MERGE|TRUNCATE)\b", re.I).match
 _RENDERED = values.Rendered()
 
@@ -44,7 +42,8 @@ def run(execution: Execution) -> JsonObject:
     if operation.in_background:
         waits.detach(execution)
     if operation.options.approval:
-        _approval(execution, operation.options.approval)
+        approving.pass_gate(execution, operation.options.approval, _gate_message(execution))
+    approving.pass_policies(execution, lambda: _gate_message(execution))
     result = _workflow(execution) if operation.signature.is_workflow else _plain(execution)
     execution.journal.require_all_met()
     return result
@@ -59,22 +58,14 @@ def _confirmation(execution: Execution) -> str:
     return f"Run {execution.run.name} with {wire.encode(execution.run.arguments).decode()}?"
 
 
-def _approval(execution: Execution, approval: Approval) -> None:
-    def needed() -> bool:
-        try:
-            return approval.when is None or bool(approval.when(MappingProxyType(execution.values)))
-        except Exception as error:
-            name = execution.run.name
-            logger.warning("when= of %s raised %s, so it needs approval.", name, type(error))
-            return True
-
-    if approval.message:
-        message = approval.message.format_map(execution.values)
-    elif isinstance(execution.operation.options.confirm, bool | None):
-        message = f"Run {execution.run.name}"
-    else:
-        message = _confirmation(execution)
-    waits.approval(execution, "approval", message, approval.team, approval.expires, needed=needed)
+def _gate_message(execution: Execution) -> str:
+    """What an approver reads first."""
+    options = execution.operation.options
+    if options.approval and options.approval.message:
+        return options.approval.message.format_map(execution.values)
+    if isinstance(options.confirm, bool | None):
+        return f"Run {execution.run.name}"
+    return _confirmation(execution)
 
 
 def _plain(execution: Execution) -> JsonObject:

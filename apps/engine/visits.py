@@ -1,11 +1,13 @@
 """One request's dealings with a run: starting it, joining it or answering it. On a thread."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 
 import msgspec
 
+from apps.approvals import confirmations, in_force
 from apps.authoring import ToolError
-from apps.catalog import builtin
+from apps.catalog import builtin, needs
 from apps.engine import advance, idempotency, request_state, stored_arguments
 from apps.engine.calls import Call
 from apps.protocol.errors import quote
@@ -13,6 +15,7 @@ from apps.runs import admission, answers, lookup, transitions
 from apps.runs.leases import LEASE, Lease
 from apps.runs.models import Run
 from apps.runs.states import Awaiting, Status
+from apps.runtime import clock
 
 DEFAULT_QUEUE = "default"
 
@@ -24,6 +27,7 @@ class Visit:
     run_id: str = ""  # Set once the run is stored and this request's answers are in.
     joined_by: str = ""  # The `KeySource`, if this call repeats an earlier one.
     problems: dict[str, str] = field(default_factory=dict)
+    began: datetime = field(default_factory=clock.now)
 
     @property
     def is_poll(self) -> bool:
@@ -66,7 +70,8 @@ def _go_on(visit: Visit, run: Run) -> Run:
 
 def _start_or_join(visit: Visit) -> Run:
     call, operation = visit.call, visit.call.operation
-    call.client.require(operation.needs)
+    _require_capabilities(call)
+    in_force.load_if_stale()
     run = _new_run(call, visit.digest)
     keys = idempotency.keys_for(call, run)
     run.guarded = bool(keys)
@@ -79,6 +84,15 @@ def _start_or_join(visit: Visit) -> Run:
     visit.run_id = run.id
     run = advance.execute(Lease(run), operation, call.link, call.values)
     return _answer_unsigned(visit, run) if operation.options.read_only else run
+
+
+def _require_capabilities(call: Call) -> None:
+    needed = call.operation.needs
+    if needs.CONFIRMATION in needed:
+        needed = needed - {needs.CONFIRMATION}
+        if not confirmations.in_console(call.operation.method, call.client, call.caller.user_id):
+            needed.add("elicitation")
+    call.client.require(needed)
 
 
 def _new_run(call: Call, digest: str) -> Run:

@@ -1,11 +1,12 @@
-"""Waiting: for the caller's answers, for an approver, for a timer."""
+"""Waiting: for the caller's answers, or for a timer."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from apps.approvals.models import ApprovalRequest
-from apps.authoring import Decision, Declined, Expired, Rejected
+from apps.approvals import confirmations
+from apps.approvals.models import Confirmation
+from apps.authoring import Declined, Expired, Rejected
 from apps.authoring.questions import Question
 from apps.engine import forms
 from apps.engine.execution import Execution
@@ -36,39 +37,12 @@ def ask(execution: Execution, questions: Mapping[str, Question], *, gate: bool =
         refused = [entry for entry in entries if entry.state in (State.DECLINED, State.EXPIRED)]
         if not refused:
             return _read_answers(execution, questions, entries)
-    raise _refusal(refused[0])
-
-
-def approval(
-    execution: Execution,
-    name: str,
-    message: str,
-    team: str | None,
-    expires: timedelta,
-    *,
-    needed: Any = None,
-) -> Decision | None:
-    """For a gate, `needed` is called once to say whether to ask at all."""
-    team = team or execution.operation.toolset.team
-    with execution.busy(name):
-        _require_tool(execution, "an approval")
-        inputs = canonical.digest([team, "" if needed else message])
-        entry, is_new = execution.journal.meet(Kind.APPROVAL, name, inputs)
-        if is_new:
-            execution.before_new_work()
-            if needed is None or needed():
-                _request_approval(execution, entry, str(message), team, clock.now() + expires)
-            entry.end(State.DONE)
-            execution.lease.write([entry])
-        if entry.state == State.DONE:
-            _hold_to_what_was_seen(execution, entry)
-            return Decision(**entry.value) if entry.value else None
-    raise _refusal(entry)
+    raise refusal(refused[0])
 
 
 def sleep(execution: Execution, name: str, duration: timedelta) -> None:
     with execution.busy(name):
-        _require_tool(execution, "a timer")
+        require_tool(execution, "a timer")
         inputs = canonical.digest(duration.total_seconds())
         entry, is_new = execution.journal.meet(Kind.SLEEP, name, inputs)
         if is_new:
@@ -81,7 +55,7 @@ def sleep(execution: Execution, name: str, duration: timedelta) -> None:
 
 def detach(execution: Execution) -> None:
     with execution.busy("detach"):
-        _require_tool(execution, "a task")
+        require_tool(execution, "a task")
         if not execution.run.detached:
             execution.heed_cancel_or_desertion()
             execution.lease.release(Status.QUEUED, detached=True)
@@ -94,7 +68,7 @@ def _meet(execution: Execution, name: str, question: Question, gate: bool) -> tu
     if is_new:
         entry.request = request
         if kind == Kind.CONFIRM:
-            entry.request["seen"] = _revisions(execution.store.snapshot(execution.handles))
+            entry.request["seen"] = revisions(execution.store.snapshot(execution.handles))
     return entry, is_new
 
 
@@ -108,8 +82,35 @@ def _put(execution: Execution, entries: list[Entry]) -> None:
         )
     for entry in entries:
         entry.round = run.round + 1
+    only_confirms = all(entry.kind == Kind.CONFIRM for entry in entries)
+    if only_confirms and confirmations.in_console(run.method, execution.client, run.user_id):
+        _put_in_console(execution, entries)
     note = f"Waiting for an answer to {', '.join(repr(entry.name) for entry in entries)}."
     execution.suspend(Awaiting.INPUT, _question_expiry, entries, round=run.round + 1, note=note)
+
+
+def _put_in_console(execution: Execution, entries: list[Entry]) -> None:
+    """Not a wait for input, so nothing that arrives at the endpoint can answer it."""
+    run, workspaces = execution.run, execution.store.snapshot(execution.handles)
+    for entry in entries:
+        entry.request["seen"] = revisions(workspaces)
+    confirmation = Confirmation(
+        run_id=run.id,
+        position=entries[0].position,
+        requester_id=run.user_id,
+        message="\n\n".join(entry.request["params"]["message"] for entry in entries),
+        workspaces=workspaces,
+        expires_at=_question_expiry(run),
+    )
+    execution.suspend(
+        Awaiting.CONFIRMATION,
+        confirmation.expires_at,
+        entries,
+        confirmation.save,
+        round=run.round + 1,
+        detached=True,
+        note=confirmations.waiting_note(confirmation),
+    )
 
 
 def _question_expiry(run: Run) -> datetime:
@@ -133,7 +134,7 @@ def _read_answers(
             entry.state, entry.value, entry.sealed = State.WAITING, None, ""
             entry.attempt, entry.finished_at = entry.attempt + 1, None
             again.append(entry)
-        _hold_to_what_was_seen(execution, entry)
+        hold_to_what_was_seen(execution, entry)
     if again:
         _put(execution, again)
     return values
@@ -151,41 +152,22 @@ def _value_of(execution: Execution, question: Question, entry: Entry) -> Any:
     return value
 
 
-def _request_approval(
-    execution: Execution, entry: Entry, message: str, team: str, expires_at: datetime
-) -> None:
-    workspaces = execution.store.snapshot(execution.handles)
-    entry.request = {"message": message, "team": team, "seen": _revisions(workspaces)}
-    request = ApprovalRequest(
-        run_id=execution.run.id,
-        position=entry.position,
-        team=team,
-        message=message,
-        workspaces=workspaces,
-        expires_at=expires_at,
-    )
-    note = f"Waiting for approval by the team {team}."
-    execution.suspend(
-        Awaiting.APPROVAL, expires_at, [entry], request.save, detached=True, note=note
-    )
-
-
-def _revisions(workspaces: JsonObject) -> dict[str, int]:
+def revisions(workspaces: JsonObject) -> dict[str, int]:
     return {handle: shown["revision"] for handle, shown in workspaces.items()}
 
 
-def _hold_to_what_was_seen(execution: Execution, entry: Entry) -> None:
+def hold_to_what_was_seen(execution: Execution, entry: Entry) -> None:
     for handle, revision in (entry.request or {}).get("seen", {}).items():
         execution.store.agreed.setdefault(handle, revision)
         execution.just_agreed.add(handle)
 
 
-def _require_tool(execution: Execution, what: str) -> None:
+def require_tool(execution: Execution, what: str) -> None:
     if execution.run.method != CALL_TOOL:
         raise Misuse(f"A prompt or resource can wait only for input, not for {what}.")
 
 
-def _refusal(entry: Entry) -> Exception:
+def refusal(entry: Entry) -> Exception:
     if entry.state == State.REJECTED:
         reason = f": {entry.value['reason']}" if entry.value["reason"] else "."
         return Rejected(f"Rejected by {entry.value['by']} of {entry.request['team']}{reason}")

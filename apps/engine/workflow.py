@@ -9,10 +9,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from pydantic import BaseModel
 
-from apps.authoring import Decision, Handle, Workflow
+from apps.authoring import Approval, Decision, Handle, Workflow
 from apps.authoring.options import APPROVAL_EXPIRY, as_duration
 from apps.authoring.questions import Question
-from apps.engine import steps, values, waits
+from apps.engine import approving, steps, values, waits
 from apps.engine.attempts import Step
 from apps.engine.context import SENT, ReadOnlyContext
 from apps.engine.execution import Execution
@@ -94,8 +94,10 @@ class RunWorkflow(RunContext, Workflow):
         *,
         team: str | None = None,
         expires: timedelta = APPROVAL_EXPIRY,
+        quorum: int = 1,
     ) -> Decision:
-        decision = waits.approval(self.execution, name, message, team, as_duration(expires))
+        terms = Approval(team, message=message, expires=as_duration(expires), quorum=quorum)
+        decision = approving.wait(self.execution, name, terms)
         assert decision
         return decision
 

@@ -26,6 +26,7 @@ NEXT: dict[str, frozenset[str]] = {
 
 class Awaiting(TextChoices):
     INPUT = "input"
+    CONFIRMATION = "confirmation", "Confirmation in the console"
     APPROVAL = "approval"
     TIMER = "timer"
     RETRY = "retry", "Another attempt"

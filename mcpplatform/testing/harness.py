@@ -105,12 +105,12 @@ class Harness:
 
     def approve(self, call: Reply, *, by: str | None = None, reason: str = "") -> None:
         approval = self.approval(call)
-        decisions.approve(approval, by=self._decider(by, approval.team), reason=reason)
+        decisions.approve(approval, by=self._approver(by, approval), reason=reason)
         self.wait()
 
     def reject(self, call: Reply, *, by: str | None = None, reason: str = "") -> None:
         approval = self.approval(call)
-        decisions.reject(approval, by=self._decider(by, approval.team), reason=reason)
+        decisions.reject(approval, by=self._approver(by, approval), reason=reason)
         self.wait()
 
     def settle(
@@ -157,6 +157,12 @@ class Harness:
         if run.due_at and run.due_at <= clock.now() and run.id not in keeper.live_run_ids():
             sweeping.attend(run.id)
         return True
+
+    def _approver(self, name: str | None, approval: ApprovalRequest) -> User:
+        """Towards a quorum, each yes comes from someone new."""
+        if not name and (votes := approval.votes.count()):
+            return self.user(f"approver{votes + 1}", f"{approval.team}:{Role.APPROVER}")
+        return self._decider(name, approval.team)
 
     def _decider(self, name: str | None, team: str) -> User:
         return self.user(name) if name else self.user("approver", f"{team}:{Role.APPROVER}")

@@ -1,6 +1,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from tests.approvals.kit import actions
+
 
 def test_approvers_deciding_at_once_give_one_decision(office):
     clicks = [(name, action) for name in ("approver", "admin") for action in ("approve", "reject")]
@@ -57,3 +62,93 @@ def test_an_approver_who_has_left_the_team_no_longer_decides(office):
     browser = office.console("approver")
     people.leave(office.people["approver"], "sales")
     assert browser.post(f"/admin/approvals/{approval}/approve/").status_code == 404
+
+
+def test_a_quorum_takes_different_people_and_one_run_follows(office):
+    call = office.agent.call("launch")
+    path = f"approvals/{office.mcp.approval(call).id}/"
+    tabs = [office.api("approver") for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        clicks = pool.map(lambda api: api.post(f"{path}approve/").status_code, tabs)
+    assert sorted(clicks) == [200, 409, 409, 409]
+    assert tabs[0].post(f"{path}reject/").status_code == 409
+    assert "(1 of 2 so far)" in office.agent.call("launch").text
+    assert "You have approved this" in office.page("approver", path)
+    others = [office.api(name) for name in ("admin", "root")]
+    with ThreadPoolExecutor(2) as pool:
+        clicks = pool.map(lambda api: api.post(f"{path}approve/").status_code, others)
+    assert sorted(clicks) == [200, 409]
+    assert (office.agent.result(call).value, office.done) == ("launched", ["it"])
+    assert len(tabs[0].get(path).json()["votes"]) == 2
+
+
+def test_one_rejection_ends_a_request_whatever_its_quorum(office):
+    call = office.agent.call("launch")
+    office.mcp.approve(call, by="approver")
+    office.mcp.reject(call, by="admin", reason="Not yet")
+    assert "Rejected by admin of sales: Not yet" in office.agent.result(call).text
+    assert actions(office, call.run_id) == [
+        ("approval.voted", "approver"),
+        ("approval.rejected", "admin"),
+    ]
+
+
+def test_a_yes_stops_counting_when_its_giver_leaves_the_team(office):
+    from apps.access import people
+
+    call = office.agent.call("launch")
+    office.mcp.approve(call, by="approver")
+    people.leave(office.people["approver"], "sales")
+    office.mcp.approve(call, by="admin")
+    assert office.done == []
+    office.mcp.approve(call, by="root")
+    assert office.done == ["it"]
+
+
+def test_withdrawing_cancels_the_call_but_not_once_it_is_decided(office):
+    call, approval = office.waiting()
+    withdrawn = office.api("requester").post(f"approvals/{approval}/withdraw/").json()
+    assert (withdrawn["status"], withdrawn["decided_by"]) == ("withdrawn", "requester")
+    assert office.agent.result(call).text == "The call was cancelled."
+    call, approval = office.waiting("Bo")
+    office.mcp.approve(call)
+    assert office.api("requester").post(f"approvals/{approval}/withdraw/").status_code == 409
+    assert office.done == ["Bo"]
+
+
+def test_a_bulk_rejection_rejects_what_it_may_and_says_why_not_the_rest(office):
+    (call, open_), (done, decided) = office.waiting("Ada"), office.waiting("Bo")
+    office.mcp.approve(done)
+    _, foreign = office.checking_out()
+    ids = [open_, open_, decided, foreign, "apr_unknown"]
+    found = office.api("approver").post("approvals/reject/", ids=ids, reason="Freeze").json()
+    assert [row["detail"] for row in found["results"]] == [
+        None,
+        "This request is already approved.",
+        *["There is no such request."] * 2,
+    ]
+    assert "Freeze" in office.agent.result(call).text
+    assert office.api("finance").ids("approvals/", status="pending") == [foreign]
+    browser = office.console("approver")
+    for form, said in [({}, "Choose 1 to"), ({"id": "\0"}, "1 not rejected")]:
+        assert said in browser.post("/admin/approvals/reject/", form, follow=True).text
+
+
+def test_the_inbox_takes_as_many_queries_for_many_rows_as_for_one(office):
+    browser, api = office.console("approver"), office.api("approver")
+
+    def queries(rows):
+        for number in range(rows):
+            office.mcp.approve(office.agent.call("launch", what=f"{rows}.{number}"), by="admin")
+        with CaptureQueriesContext(connection) as captured:
+            assert "1 of 2" in browser.get("/admin/approvals/").text
+            assert api.ids("approvals/")
+            # Whether the key is in the cache is a matter of timing.
+            return sum(
+                "mcp_approvals_" in q["sql"]
+                or "mcp_runs_" in q["sql"]
+                or 'FROM "auth_user"' in q["sql"]
+                for q in captured
+            )
+
+    assert queries(1) == queries(6)

@@ -1,15 +1,18 @@
 """What a newcomer does, with the real demo, the official client and Chromium."""
 
 import asyncio
+import re
 import shutil
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from mcp.types import ElicitResult
 from playwright.async_api import async_playwright, expect
 
 from tests.demo.running import YES, Demo, outcome
 from tests.support.deployment import Deployment
+from tests.support.wire import TIMEOUT, messages, text_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PHONE = {"width": 375, "height": 740}
@@ -22,9 +25,14 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
-def demo():
+def deployment():
     with Deployment() as deployment:
-        yield Demo(deployment)
+        yield deployment
+
+
+@pytest.fixture(scope="module")
+def demo(deployment):
+    return Demo(deployment)
 
 
 @asynccontextmanager
@@ -129,3 +137,49 @@ def test_on_a_phone_an_approver_rejects_one_call_and_settles_another(demo):
             assert settled.structured_content["tracking"] == "TRK-1"
 
     asyncio.run(story())
+
+
+def test_an_old_clients_user_confirms_by_link_and_the_inbox_refreshes_around_a_reason(
+    deployment, demo
+):
+    headers = {"Authorization": f"Bearer {deployment.key(demo.username)}"}
+    old = httpx.Client(headers=headers, timeout=TIMEOUT, trust_env=False)
+
+    def send(method, **params):
+        body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return old.post(demo.server["url"], json=body)
+
+    def refund(amount):
+        return {"order_id": "B2002", "amount": amount}
+
+    def own_refund():
+        return text_of(
+            messages(send("tools/call", name="billing_refund", arguments=refund(1)))[-1]["result"]
+        )
+
+    info = {"name": "old", "version": "1"}
+    greeted = send("initialize", protocolVersion="2025-03-26", capabilities={}, clientInfo=info)
+    old.headers["Mcp-Session-Id"] = greeted.headers["Mcp-Session-Id"]
+
+    async def story():
+        async with demo.client() as client, console(demo, viewport=PHONE) as page:
+            await page.wait_for_url(demo.console)
+            await page.goto(re.search(r"http\S+", own_refund())[0])
+            await page.get_by_role("button", name="Confirm").click()
+            await expect(page.get_by_text("Confirmed. The call goes on")).to_be_visible()
+            demo.process.wait_for(lambda: "Waiting for approval" in own_refund(), "the next gate")
+
+            first = await client.call_tool("billing_refund", refund(2))
+            await page.goto(f"{demo.console}approvals/?status=pending")
+            await page.get_by_role("checkbox").check()
+            await page.get_by_label("Reason").fill("Not this ")
+            second = await client.call_tool("billing_refund", refund(3))
+            await expect(page.get_by_text("Refund 3 on order B2002?")).to_be_visible()
+            await page.keyboard.type("month")
+            await page.get_by_role("checkbox", checked=False).check()
+            await page.get_by_role("button", name="Reject selected").click()
+            for call in (first, second):
+                assert "Not this month" in (await outcome(client, call)).content[0].text
+
+    asyncio.run(story())
+    old.close()

@@ -75,6 +75,7 @@ class Migration(migrations.Migration):
                         blank=True,
                         choices=[
                             ("input", "Input"),
+                            ("confirmation", "Confirmation in the console"),
                             ("approval", "Approval"),
                             ("timer", "Timer"),
                             ("retry", "Another attempt"),

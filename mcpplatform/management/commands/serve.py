@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -48,6 +49,8 @@ class Command(PlatformCommand):
         connections.drop()
         address = f"[{host}]" if ":" in host else host
         logger.info("Serving http://%s:%d/mcp", address, port)
+        local = f"{'localhost' if host in ('0.0.0.0', '::') else address}:{port}"
+        os.environ["MCP_LISTEN_URL"] = settings.MCP_LISTEN_URL = f"http://{local}"
         gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
         # uvicorn repeats the signal once it has drained, which would read as a crash.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -1,0 +1,67 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api import pages
+from apps.api.base import Resource
+from apps.approvals import channels
+from apps.approvals.models import Channel, Delivery
+
+
+class NewChannelSerializer(serializers.Serializer[None]):
+    team = serializers.SlugField(max_length=64)
+    kind = serializers.ChoiceField(Channel.Kind.values)
+    address = serializers.CharField(max_length=channels.MAX_ADDRESS)
+
+
+class DeliverySerializer(serializers.ModelSerializer[Delivery]):
+    type = serializers.CharField(source="event.type")
+
+    class Meta:
+        model = Delivery
+        fields = ["id", "type", "approval", "status", "attempts", "problem", "created_at"]
+
+
+class ChannelSerializer(serializers.ModelSerializer[Channel]):
+    class Meta:
+        model = Channel
+        fields = ["id", "team", "kind", "label", "created_by", "created_at"]
+
+
+class ChannelDetailSerializer(ChannelSerializer):
+    deliveries = serializers.SerializerMethodField()
+
+    class Meta(ChannelSerializer.Meta):
+        fields = [*ChannelSerializer.Meta.fields, "deliveries"]
+
+    def get_deliveries(self, channel: Channel) -> list[dict[str, Any]]:
+        return list(DeliverySerializer(channels.latest_deliveries(channel), many=True).data)
+
+
+class Channels(Resource[Channel]):
+    serializer_class = ChannelSerializer
+    detail_serializer_class = ChannelDetailSerializer
+    pagination_class = pages.ByCreation
+    filterset_fields = ["team", "kind"]
+
+    def get_queryset(self) -> QuerySet[Channel]:
+        return Channel.objects.visible_to(self.user)
+
+    def create(self, request: Request) -> Response:
+        channel, secret = channels.add(**self.body(NewChannelSerializer), by=self.user)
+        shown = {**self.get_serializer(channel).data, "secret": secret or None}
+        return Response(shown, 201, headers={"Cache-Control": "no-store"})
+
+    @action(detail=True, methods=["post"])
+    def test(self, request: Request, pk: str) -> Response:
+        channels.send_test(channel := self.get_object(), by=self.user)
+        return Response(self.get_serializer(channel).data)
+
+    @action(detail=True, methods=["post"])
+    def remove(self, request: Request, pk: str) -> Response:
+        channels.remove(self.get_object(), by=self.user)
+        return Response(status=204)

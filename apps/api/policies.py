@@ -1,0 +1,82 @@
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api import pages
+from apps.api.base import Resource
+from apps.approvals import conditions, policies
+from apps.approvals.models import Policy
+from apps.authoring.options import MAX_QUORUM
+
+
+class Strict(serializers.Serializer[None]):
+    """A misspelt `quorum` must not quietly give a weaker policy."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := data.keys() - self.fields.keys()):
+            raise serializers.ValidationError({ascii(min(unknown)): ["There is no such field."]})
+        return super().to_internal_value(data)
+
+
+class ConditionSerializer(Strict):
+    path = serializers.CharField(max_length=conditions.MAX_TEXT)
+    op = serializers.ChoiceField(conditions.Op.values)
+    value = serializers.JSONField(default=None, allow_null=True)
+
+
+class NewPolicySerializer(Strict):
+    tool = serializers.CharField()
+    conditions = ConditionSerializer(many=True, default=list)
+    team = serializers.SlugField(max_length=64, default="", allow_blank=True)
+    quorum = serializers.IntegerField(min_value=1, max_value=MAX_QUORUM, default=1)
+    expires_hours = serializers.IntegerField(
+        min_value=1, max_value=policies.MAX_HOURS, default=policies.DEFAULT_HOURS
+    )
+    note = serializers.CharField(max_length=policies.MAX_NOTE, default="", allow_blank=True)
+
+
+class PolicySerializer(serializers.ModelSerializer[Policy]):
+    conditions = ConditionSerializer(many=True)
+    expires_hours = serializers.SerializerMethodField()
+    note = serializers.CharField()
+
+    class Meta:
+        model = Policy
+        fields = [
+            *("id", "tool", "owner", "conditions", "team", "quorum", "expires_hours", "note"),
+            *("created_by", "created_at", "removed_at"),
+        ]
+
+    def get_expires_hours(self, policy: Policy) -> int:
+        return policy.expires // timedelta(hours=1)
+
+
+class PolicyFilter(filters.FilterSet):  # type: ignore[misc]
+    active = filters.BooleanFilter("removed_at", "isnull")
+
+    class Meta:
+        model = Policy
+        fields = ["tool", "team"]
+
+
+class Policies(Resource[Policy]):
+    serializer_class = detail_serializer_class = PolicySerializer
+    pagination_class = pages.ByCreation
+    filterset_class = PolicyFilter
+
+    def get_queryset(self) -> QuerySet[Policy]:
+        return Policy.objects.visible_to(self.user)
+
+    def create(self, request: Request) -> Response:
+        policy = policies.add(**self.body(NewPolicySerializer), by=self.user)
+        return Response(self.get_serializer(policy).data, 201)
+
+    @action(detail=True, methods=["post"])
+    def remove(self, request: Request, pk: str) -> Response:
+        return Response(self.get_serializer(policies.remove(self.get_object(), by=self.user)).data)

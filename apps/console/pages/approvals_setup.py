@@ -1,0 +1,50 @@
+"""What the sections for policies and notifications share: team admins add rows through a form."""
+
+from typing import Any, ClassVar
+
+from django.contrib import messages
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+from django.views.decorators.http import require_http_methods
+
+from apps.access.errors import InvalidChange, NotAllowed
+from apps.approvals.models import teams_run_by
+from apps.console.pages.section import Section, viewer
+
+
+class SetupSection(Section):
+    new_title: ClassVar[str]
+    change_list_template = "console/approvals_setup_list.html"
+
+    def form_context(self, request: HttpRequest) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def create(self, request: HttpRequest) -> HttpResponse:
+        raise NotImplementedError
+
+    def may_add(self, user: User) -> bool:
+        return user.is_superuser or bool(teams_run_by(user))
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(require_http_methods(["GET", "POST"])(self._new))
+        return [path("new/", view, name=self._route("new")), *super().get_urls()]
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        response = super().changelist_view(request)
+        getattr(response, "context_data", {})["may_add"] = self.may_add(viewer(request))
+        return response
+
+    def _new(self, request: HttpRequest) -> HttpResponse:
+        may_add = self.may_add(viewer(request))
+        status = 200 if may_add else 403
+        if may_add and request.method == "POST":
+            try:
+                return self.create(request)
+            except (InvalidChange, NotAllowed) as refusal:
+                messages.error(request, str(refusal))
+                status = 403 if isinstance(refusal, NotAllowed) else 409
+        context = {**self.admin_site.each_context(request), "title": self.new_title}
+        context |= {"may_add": may_add, **(self.form_context(request) if may_add else {})}
+        return TemplateResponse(request, f"console/{self.slug}_new.html", context, status=status)

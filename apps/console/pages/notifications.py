@@ -1,0 +1,88 @@
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, path, reverse
+from django.views.decorators.http import require_POST
+
+from apps.access.models import Team
+from apps.approvals import channels
+from apps.approvals.models import Channel, Delivery, teams_run_by
+from apps.console.pages.approvals_setup import SetupSection
+from apps.console.pages.section import cleaned, link, viewer
+from apps.console.templatetags.console import badge, page_of
+
+
+class ChannelForm(forms.Form):
+    team = forms.SlugField(max_length=64)
+    kind = forms.ChoiceField(choices=Channel.Kind.choices)
+    address = forms.CharField(max_length=channels.MAX_ADDRESS)
+
+
+class Notifications(SetupSection):
+    model = Channel
+    slug, title, icon = "notifications", "Notifications", "notifications"
+    new_title = "Add a channel"
+    when_empty = "Add a mailbox, a Slack channel or a webhook, and a team hears when it is asked."
+    row_actions = ("test",)
+    list_display = ["destination", "kind", "team", "latest"]
+    ordering = ["-created_at"]
+    search_fields = ["label"]
+    search_help_text = "Team, mailbox or host"
+
+    def rows(self, user: User) -> QuerySet[Channel]:
+        latest = Delivery.objects.filter(channel=OuterRef("pk")).order_by("-created_at")
+        return Channel.objects.visible_to(user).annotate(last=Subquery(latest.values("status")[:1]))
+
+    def matching(self, term: str) -> Q:
+        return Q(id=term) | Q(team=term) | Q(label__icontains=term)
+
+    def is_listed(self, user: User) -> bool:
+        return self.may_add(user)
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(require_POST(self._remove))
+        return [
+            path("<slug:object_id>/remove/", view, name=self._route("remove")),
+            *super().get_urls(),
+        ]
+
+    def page_context(self, row: Channel, user: User) -> dict[str, Any]:
+        return {"title": "Channel", "channel": row, "deliveries": channels.latest_deliveries(row)}
+
+    def form_context(self, request: HttpRequest) -> dict[str, Any]:
+        user = viewer(request)
+        everyone = Team.objects.values_list("name", flat=True)
+        return {"teams": everyone if user.is_superuser else sorted(teams_run_by(user))}
+
+    def create(self, request: HttpRequest) -> HttpResponse:
+        channel, secret = channels.add(**cleaned(ChannelForm(request.POST)), by=viewer(request))
+        messages.success(request, "Added. Send a test to see that it works.")
+        if channel.kind != Channel.Kind.WEBHOOK:
+            return redirect(page_of(channel))
+        # In this response alone: a message or a session would keep a copy of it.
+        response: Any = self._page(request, channel.id)
+        response.context_data["secret"] = secret
+        return response  # type: ignore[no-any-return]
+
+    def test(self, request: HttpRequest, row: Channel) -> str:
+        channels.send_test(row, by=viewer(request))
+        return "A test is on its way."
+
+    def _remove(self, request: HttpRequest, object_id: str) -> HttpResponse:
+        channels.remove(self._find(request, object_id), by=viewer(request))
+        messages.success(request, "Removed.")
+        return redirect(reverse(f"admin:{self._route('changelist')}"))
+
+    @display(description="Goes to")
+    def destination(self, row: Channel) -> str:
+        return link(row, row.label)
+
+    @display(description="Latest")
+    def latest(self, row: Any) -> str:
+        return badge(row.last) if row.last else "Nothing yet"

@@ -1,0 +1,130 @@
+from datetime import timedelta
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+
+from apps.access import people
+from apps.access.models import DECIDING_ROLES, Membership
+from apps.approvals import conditions, policies
+from apps.approvals.models import Policy
+from apps.authoring.options import MAX_QUORUM
+from apps.console.pages.approvals_setup import SetupSection
+from apps.console.pages.section import Choice, cleaned, link, viewer
+from apps.console.templatetags.console import badge, page_of, visible
+from apps.protocol.wire import JsonObject
+
+
+class PolicyForm(forms.Form):
+    tool = forms.CharField()
+    team = forms.SlugField(required=False, max_length=64)
+    quorum = forms.IntegerField(min_value=1, max_value=MAX_QUORUM)
+    expires_hours = forms.IntegerField(min_value=1, max_value=policies.MAX_HOURS)
+    note = forms.CharField(required=False, max_length=policies.MAX_NOTE)
+
+
+class ByState(Choice):
+    title = "status"
+    parameter_name = "status"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [("active", "Active"), ("removed", "Removed")]
+
+    def condition(self, value: str) -> Q:
+        return Q(removed_at__isnull=value == "active")
+
+
+class Policies(SetupSection):
+    model = Policy
+    slug, title, icon = "policies", "Policies", "policy"
+    new_title = "Add a policy"
+    when_empty = "A policy makes a tool wait for approval, with no change to its code."
+    row_actions = ("remove",)
+    list_display = ["subject", "state", "when", "approvers"]
+    list_filter = [ByState]
+    ordering = ["-created_at"]
+    search_fields = ["tool"]
+    search_help_text = "Tool, team or id"
+
+    def rows(self, user: User) -> QuerySet[Policy]:
+        return Policy.objects.visible_to(user)
+
+    def matching(self, term: str) -> Q:
+        return Q(id=term) | Q(tool__icontains=term) | Q(team=term) | Q(owner=term)
+
+    def is_listed(self, user: User) -> bool:
+        return user.is_superuser or bool(people.teams_of(user, deciding=True))
+
+    def menu_item(self, request: HttpRequest) -> dict[str, Any]:
+        item = super().menu_item(request)
+        return item | {"link": item["link"] + "?status=active"}
+
+    def page_context(self, row: Policy, user: User) -> dict[str, Any]:
+        approvers = Membership.objects.filter(
+            team__name=row.team, role__in=DECIDING_ROLES, user__is_active=True
+        )
+        return {
+            "title": "Policy",
+            "policy": row,
+            "when": conditions.describe(row.conditions),
+            "hours": row.expires // timedelta(hours=1),
+            "too_few": approvers.count() < row.quorum,
+            "may_remove": policies.may_remove(row, user),
+        }
+
+    def form_context(self, request: HttpRequest) -> dict[str, Any]:
+        tools = sorted(policies.tools_run_by(viewer(request)).items())
+        defaults = {"quorum": 1, "expires_hours": policies.DEFAULT_HOURS}
+        return {
+            "tools": {name: list(tool.parser.schema.get("properties", ())) for name, tool in tools},
+            "ops": conditions.Op.choices,
+            "rows": _typed_rows(request) or [("", "", "")],
+            "limits": {
+                "quorum": MAX_QUORUM,
+                "hours": policies.MAX_HOURS,
+                "note": policies.MAX_NOTE,
+            },
+            "typed": defaults | (request.POST or request.GET).dict(),
+        }
+
+    def create(self, request: HttpRequest) -> HttpResponse:
+        chosen = [_condition(*row) for row in _typed_rows(request)]
+        terms = cleaned(PolicyForm(request.POST))
+        policy = policies.add(**terms, conditions=chosen, by=viewer(request))
+        messages.success(request, "Added. It is in force everywhere within two seconds.")
+        return redirect(page_of(policy))
+
+    def remove(self, request: HttpRequest, row: Policy) -> str:
+        policies.remove(row, by=viewer(request))
+        return "Removed. Calls that it has already stopped still need their decision."
+
+    @display(description="Tool")
+    def subject(self, row: Policy) -> str:
+        return link(row, row.tool)
+
+    @display(description="Status")
+    def state(self, row: Policy) -> str:
+        return badge("removed" if row.removed_at else "active")
+
+    def when(self, row: Policy) -> str:
+        return visible(conditions.describe(row.conditions))
+
+    @display(description="Needs")
+    def approvers(self, row: Policy) -> str:
+        return f"{row.quorum} of {row.team}"
+
+
+def _typed_rows(request: HttpRequest) -> list[tuple[str, str, str]]:
+    paths, ops, values = (request.POST.getlist(name) for name in ("path", "op", "value"))
+    rows = zip(paths, ops, values, strict=False)
+    return [(path.strip(), op, value.strip()) for path, op, value in rows if path or value]
+
+
+def _condition(path: str, op: str, value: str) -> JsonObject:
+    listed = [each.strip() for each in value.split(",") if each.strip()]
+    return {"path": path, "op": op, "value": listed if op in conditions.WITH_A_LIST else value}
