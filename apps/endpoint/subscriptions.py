@@ -1,7 +1,9 @@
 """`subscriptions/listen`: a stream that holds neither a thread nor a database connection."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
+from apps.access import scopes
 from apps.authoring import Caller
 from apps.catalog import registry
 from apps.endpoint import credentials, hub, tally
@@ -28,6 +30,7 @@ async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonOb
         request.client.require(["tasks"])
     if len(wanted.task_ids or ()) + len(wanted.resource_subscriptions or ()) > MAX_SUBJECTS:
         raise malformed(f"A stream can follow at most {MAX_SUBJECTS:,} resources and tasks.")
+    require_scope(caller, wanted.resource_subscriptions or ())
     tasks = await lanes.query(_own_tasks, caller, wanted.task_ids) if wanted.task_ids else []
     credential = credentials.presented(exchange)
     listener = Listener(credential, await credentials.identify(credential))
@@ -87,7 +90,7 @@ class Stream:
         caller = self._listener.identity.caller
         if kind == "list":
             await self.send(f"{subject}/list_changed", {})
-        elif kind == "uri" and registry.current().resolve(READ_RESOURCE, subject, caller):
+        elif kind == "uri" and _may_read(caller, subject):
             await self.send("resources/updated", {"uri": subject})
         elif kind == "task":
             # A task that has gone out of reach, or a database that has, is simply not reported.
@@ -102,6 +105,22 @@ class Stream:
             await self.send("tasks", task)
         if run.finished:
             self._finished.add(run.id)
+
+
+def require_scope(caller: Caller, uris: Iterable[str]) -> None:
+    """One refusal names every scope that is lacking, so that the person is asked once."""
+    if scopes.EVERYTHING not in caller.scopes:
+        found = filter(
+            None, (registry.current().resolve(READ_RESOURCE, uri, caller) for uri in uris)
+        )
+        needed = {scopes.needed(operation.toolset.name, writes=False) for operation, _ in found}
+        if lacking := sorted(each for each in needed if not scopes.includes(caller.scopes, each)):
+            raise scopes.InsufficientScope(" ".join(lacking))
+
+
+def _may_read(caller: Caller, uri: str) -> bool:
+    found = registry.current().resolve(READ_RESOURCE, uri, caller)
+    return found is not None and scopes.allows(caller, found[0].toolset.name, writes=False)
 
 
 def _own_tasks(caller: Caller, task_ids: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import time
 
+from apps.access.tokens import issued
 from apps.engine import keeper
 from apps.engine.background import Runner
 from apps.runs import retention, sweeping
@@ -61,4 +62,6 @@ class Sweeper:
 
 
 def purge_batch() -> int:
-    return retention.purge_batch() + upkeep.purge_batch() + buckets.tidy_batch()
+    return (
+        issued.purge_batch() + retention.purge_batch() + upkeep.purge_batch() + buckets.tidy_batch()
+    )

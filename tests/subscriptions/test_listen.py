@@ -160,7 +160,7 @@ def test_a_stream_ends_when_its_key_is_revoked(setting):
 
 
 def test_a_stream_ends_when_its_key_expires(setting):
-    key = setting.site.run("key", "create", "ann", "--expires", "6s").stdout.strip()
+    key = setting.site.run("key", "create", "ann", "--expires", "12s").stdout.strip()
     with Client(setting.web.url, key).listen(toolsListChanged=True) as stream:
         assert stream.last_word()["id"] == stream.id
 
