@@ -1,5 +1,6 @@
 """Every failure of the API, as JSON with a `detail`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django.conf import settings
@@ -28,8 +29,7 @@ def to_response(error: Exception, context: dict[str, Any]) -> Response:
         case RequestDataTooBig():
             return _refusal(413, f"The body is over {settings.DATA_UPLOAD_MAX_MEMORY_SIZE} bytes.")
         case ValidationError(detail=dict(fields)):
-            lines = (f"{name}: {' '.join(map(str, problems))}" for name, problems in fields.items())
-            return Response({"detail": " ".join(lines), "fields": fields}, 400)
+            return Response({"detail": " ".join(_problems(fields)), "fields": fields}, 400)
     if connections.is_outage(error):
         detail = "The database cannot be reached. Try again shortly."
         return Response({"detail": detail}, 503, headers={"Retry-After": "1"})
@@ -41,6 +41,17 @@ def to_response(error: Exception, context: dict[str, Any]) -> Response:
 @csrf_exempt
 def not_found(request: HttpRequest) -> JsonResponse:
     return JsonResponse({"detail": NOT_FOUND}, status=404)
+
+
+def _problems(found: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(found, dict):
+        for name, inner in found.items():
+            yield from _problems(inner, (*path, str(name)))
+    elif isinstance(found, list):
+        for inner in found:
+            yield from _problems(inner, path)
+    else:
+        yield f"{'.'.join(path)}: {found}"
 
 
 def _refusal(status: int, detail: str) -> Response:
