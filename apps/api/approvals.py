@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 from django.db.models import Prefetch, QuerySet
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -23,6 +24,16 @@ class BulkRejectionSerializer(DecisionSerializer):
     ids = serializers.ListField(
         child=serializers.CharField(max_length=64), min_length=1, max_length=decisions.MAX_AT_ONCE
     )
+
+
+class RejectionOutcomeSerializer(serializers.Serializer[None]):
+    id = serializers.CharField()
+    rejected = serializers.BooleanField()
+    detail = serializers.CharField(allow_null=True)
+
+
+class BulkOutcomeSerializer(serializers.Serializer[None]):
+    results = RejectionOutcomeSerializer(many=True)
 
 
 class VoteSerializer(serializers.ModelSerializer[Vote]):
@@ -77,19 +88,27 @@ class Approvals(Resource[ApprovalRequest]):
         votes = Prefetch("votes", Vote.objects.select_related("user"))
         return visible.select_related("requester", "decided_by").prefetch_related("run", votes)
 
+    @extend_schema(request=DecisionSerializer)
     @action(detail=True, methods=["post"])
     def approve(self, request: Request, pk: str) -> Response:
         return self._decide(decisions.approve)
 
+    @extend_schema(request=DecisionSerializer)
     @action(detail=True, methods=["post"])
     def reject(self, request: Request, pk: str) -> Response:
         return self._decide(decisions.reject)
 
+    @extend_schema(request=None)
     @action(detail=True, methods=["post"])
     def withdraw(self, request: Request, pk: str) -> Response:
         approval = decisions.withdraw(self.get_object(), by=self.user)
         return Response(self.get_serializer(approval).data)
 
+    @extend_schema(
+        operation_id="approvals_reject_all",
+        request=BulkRejectionSerializer,
+        responses=BulkOutcomeSerializer,
+    )
     @action(detail=False, methods=["post"], url_path="reject")
     def reject_all(self, request: Request) -> Response:
         body = self.body(BulkRejectionSerializer)

@@ -1,6 +1,7 @@
 from typing import Any
 
 from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -32,6 +33,16 @@ class ChannelSerializer(serializers.ModelSerializer[Channel]):
         fields = ["id", "team", "kind", "label", "created_by", "created_at"]
 
 
+class AddedChannelSerializer(ChannelSerializer):
+    secret = serializers.SerializerMethodField()
+
+    class Meta(ChannelSerializer.Meta):
+        fields = [*ChannelSerializer.Meta.fields, "secret"]
+
+    def get_secret(self, channel: Channel) -> str | None:
+        return self.context["secret"] or None
+
+
 class ChannelDetailSerializer(ChannelSerializer):
     deliveries = serializers.SerializerMethodField()
 
@@ -51,16 +62,19 @@ class Channels(Resource[Channel]):
     def get_queryset(self) -> QuerySet[Channel]:
         return Channel.objects.visible_to(self.user)
 
+    @extend_schema(request=NewChannelSerializer, responses={201: AddedChannelSerializer})
     def create(self, request: Request) -> Response:
         channel, secret = channels.add(**self.body(NewChannelSerializer), by=self.user)
-        shown = {**self.get_serializer(channel).data, "secret": secret or None}
+        shown = AddedChannelSerializer(channel, context={"secret": secret}).data
         return Response(shown, 201, headers={"Cache-Control": "no-store"})
 
+    @extend_schema(request=None)
     @action(detail=True, methods=["post"])
     def test(self, request: Request, pk: str) -> Response:
         channels.send_test(channel := self.get_object(), by=self.user)
         return Response(self.get_serializer(channel).data)
 
+    @extend_schema(request=None, responses={204: None})
     @action(detail=True, methods=["post"])
     def remove(self, request: Request, pk: str) -> Response:
         channels.remove(self.get_object(), by=self.user)

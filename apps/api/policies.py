@@ -3,6 +3,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -73,10 +74,12 @@ class Policies(Resource[Policy]):
     def get_queryset(self) -> QuerySet[Policy]:
         return Policy.objects.visible_to(self.user)
 
+    @extend_schema(request=NewPolicySerializer)
     def create(self, request: Request) -> Response:
         policy = policies.add(**self.body(NewPolicySerializer), by=self.user)
         return Response(self.get_serializer(policy).data, 201)
 
+    @extend_schema(request=None)
     @action(detail=True, methods=["post"])
     def remove(self, request: Request, pk: str) -> Response:
         return Response(self.get_serializer(policies.remove(self.get_object(), by=self.user)).data)

@@ -7,6 +7,8 @@ from apps.approvals.models import ApprovalRequest, Channel, Policy
 from tests.approvals.kit import Smtp, add_policy, listening
 from tests.console.kit import PEOPLE
 
+pytestmark = pytest.mark.once
+
 MANAGES = {"admin", "root"}
 SEES_POLICY = {*MANAGES, "approver", "finance"}
 DECIDES = {*MANAGES, "approver"}
