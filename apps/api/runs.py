@@ -1,17 +1,21 @@
 from django.db.models import QuerySet
-from django_filters import CharFilter, FilterSet
+from django_filters import BooleanFilter, ChoiceFilter
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api.approvals import DecisionSerializer
-from apps.api.base import Resource
+from apps.api.base import Exported, Filters
+from apps.catalog.workers import Fleet
 from apps.engine import settling
 from apps.protocol.wire import JsonObject
-from apps.runs import oversight
+from apps.runs import oversight, searching
 from apps.runs.doubt import Verdict
 from apps.runs.models import Run
+from apps.runs.states import Status
+from apps.workspaces import oversight as workspaces
 
 
 class SettlementSerializer(DecisionSerializer):
@@ -41,8 +45,8 @@ class RunSerializer(serializers.ModelSerializer[Run]):
 class RunDetailSerializer(RunSerializer):
     client = serializers.JSONField()
     arguments = serializers.JSONField()
-    result = serializers.JSONField()
-    error = serializers.JSONField()
+    result = serializers.JSONField(allow_null=True)
+    error = serializers.JSONField(allow_null=True)
     doubt = serializers.SerializerMethodField()
     journal = serializers.SerializerMethodField()
 
@@ -59,16 +63,21 @@ class RunDetailSerializer(RunSerializer):
         return oversight.journal(run, self.context["request"].user)
 
 
-class RunFilters(FilterSet):  # type: ignore[misc]
-    tool = CharFilter("name")
-    requester = CharFilter("user__username")
+class RunFilters(Filters):
+    q = Filters.by(workspaces.runs_matching)
+    status = ChoiceFilter(choices=Status.choices)
+    team = Filters.by(searching.of_team)
+    tool = Filters.by(lambda name, viewer: searching.of_tools([name], viewer))
+    requester = Filters.by(lambda name, _: searching.of_caller(name))
+    stuck = BooleanFilter(method="whether")
+    stranded = BooleanFilter(method="whether")
 
-    class Meta:
-        model = Run
-        fields = ["status", "team"]
+    def whether(self, runs: QuerySet[Run], name: str, wanted: bool) -> QuerySet[Run]:
+        condition = oversight.stuck() if name == "stuck" else oversight.stranded(Fleet())
+        return runs.filter(condition if wanted else ~condition)
 
 
-class Runs(Resource[Run]):
+class Runs(Exported[Run]):
     serializer_class = RunSerializer
     detail_serializer_class = RunDetailSerializer
     filterset_class = RunFilters
@@ -77,10 +86,12 @@ class Runs(Resource[Run]):
         runs = Run.objects.visible_to(self.user).select_related("user")
         return runs.defer("arguments", "given", "sealed", "result")
 
+    @extend_schema(request=None)
     @action(detail=True, methods=["post"])
     def cancel(self, request: Request, pk: str) -> Response:
         return Response(self.get_serializer(oversight.cancel(self.get_object(), by=self.user)).data)
 
+    @extend_schema(request=SettlementSerializer)
     @action(detail=True, methods=["post"])
     def settle(self, request: Request, pk: str) -> Response:
         run, given = self.get_object(), self.body(SettlementSerializer)

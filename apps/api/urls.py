@@ -1,11 +1,14 @@
 from django.urls import re_path
 from rest_framework.routers import DefaultRouter
 
-from apps.api import errors, traffic
+from apps.api import access, errors, history, reference, traffic
 from apps.api.approvals import Approvals
 from apps.api.channels import Channels
 from apps.api.policies import Policies
 from apps.api.runs import Runs
+from apps.api.tools import Tools
+from apps.api.workers import Workers
+from apps.api.workspaces import Workspaces
 
 app_name = "api"
 
@@ -17,6 +20,20 @@ router.register("approvals", Approvals, basename="approval")
 router.register("policies", Policies, basename="policy")
 router.register("channels", Channels, basename="channel")
 router.register("runs", Runs, basename="run")
+router.register("idempotency", history.IdempotencyKeys, basename="idempotency")
+router.register("workspaces", Workspaces, basename="workspace")
+router.register("errors", history.Faults, basename="error")
+router.register("tools", Tools, basename="tool")
+router.register("workers", Workers, basename="worker")
+router.register("teams", access.Teams, basename="team")
+router.register("people", access.People, basename="person")
+router.register("keys", access.Keys, basename="key")
+router.register("audit", history.AuditEvents, basename="audit")
 traffic.register(router)
 
-urlpatterns = [*router.urls, re_path("", errors.not_found)]
+urlpatterns = [
+    *router.urls,
+    re_path("^schema/?$", reference.schema, name="schema"),
+    re_path("^reference/?$", reference.page, name="reference"),
+    re_path("", errors.not_found),
+]

@@ -6,6 +6,8 @@ import socket
 from collections.abc import Collection
 from datetime import timedelta
 
+from django.db.models import QuerySet
+
 from apps.catalog import registry
 from apps.catalog.models import Worker
 from apps.protocol.versions import READ_RESOURCE
@@ -43,12 +45,15 @@ class Heartbeat:
         Worker.objects.filter(pk=self._row.pk).delete()
 
 
+def live() -> QuerySet[Worker]:
+    return Worker.objects.filter(seen_at__gte=clock.now() - SILENT_AFTER)
+
+
 class Fleet:
     """The workers that are alive now."""
 
     def __init__(self) -> None:
-        live = Worker.objects.filter(seen_at__gte=clock.now() - SILENT_AFTER)
-        self.workers = list(live.order_by("name"))
+        self.workers = list(live().order_by("name"))
         self._offers = [(each.queues, set(map(tuple, each.offers))) for each in self.workers]
 
     def lack(self, queue: str, toolset: str, method: str, name: str, version: str) -> str | None:

@@ -14,14 +14,21 @@ from apps.console import signing_in
 from apps.console.pages import (
     approvals,
     audit,
+    catalog,
     clients,
     confirmations,
     consents,
     errors,
     home,
+    idempotency,
+    keys,
     notifications,
+    people,
     policies,
     runs,
+    teams,
+    traffic,
+    workspaces,
 )
 from apps.console.pages.section import Section, viewer
 
@@ -29,13 +36,22 @@ SECTIONS: list[type[Section]] = [
     approvals.Approvals,
     confirmations.Confirmations,
     runs.Runs,
+    idempotency.Idempotency,
+    workspaces.Workspaces,
     errors.Errors,
+    catalog.Catalog,
     policies.Policies,
+    traffic.Traffic,
+    teams.Teams,
+    people.People,
+    keys.Keys,
     notifications.Notifications,
     audit.AuditLog,
     consents.Consents,
     clients.Clients,
 ]
+# Each begins a group of the menu, and is listed for everyone.
+_GROUP_STARTS = (runs.Runs, catalog.Catalog, teams.Teams)
 # The rest (autocomplete, view on site) would be ways to rows that pass by the sections.
 _STOCK_ROUTES = {
     *("index", "login", "logout", "password_change", "password_change_done"),
@@ -56,7 +72,12 @@ class Console(UnfoldAdminSite):  # type: ignore[misc]
 
     def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
         sections = [each for each in self._registry.values() if each.is_listed(viewer(request))]
-        return [{"items": [home.menu_item(request), *(s.menu_item(request) for s in sections)]}]
+        groups: list[dict[str, Any]] = [{"items": [home.menu_item(request)]}]
+        for section in sections:
+            if isinstance(section, _GROUP_STARTS):
+                groups.append({"items": [], "separator": True})
+            groups[-1]["items"].append(section.menu_item(request))
+        return groups
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {**self.each_context(request), "title": "Home", **home.needs(viewer(request))}

@@ -41,7 +41,7 @@ def prepare(url: str) -> Accounts:
     key = json.loads(_file().read_text() or "{}").get("key", "")
     with transaction.atomic():
         requester = people.add_user(REQUESTER)
-        approver = people.add_user(APPROVER)
+        approver = people.add_user(APPROVER, superuser=True)
         password = _new_password(approver)
         if not (key and callers.for_token(key.encode())):
             key = keys.create(requester, label="demo")

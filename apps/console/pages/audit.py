@@ -17,6 +17,7 @@ class AuditLog(Section):
     when_empty = "What you do, and what happens in the teams that you approve for, appears here."
     list_display = ["event", "who", "about", "team", "when"]
     list_filter = [ByTeam]
+    exported = True
     ordering = ["-id"]
     search_fields = ["subject"]
     search_help_text = "Subject, person or action"
@@ -25,7 +26,7 @@ class AuditLog(Section):
         return oversight.audit_visible_to(user)
 
     def matching(self, term: str) -> Q:
-        return Q(subject=term) | Q(actor=term) | Q(action__startswith=term)
+        return oversight.audit_matching(term)
 
     def page_context(self, row: AuditEvent, user: User) -> dict[str, Any]:
         run = Run.objects.visible_to(user).filter(pk=row.subject).first()

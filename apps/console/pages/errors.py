@@ -25,7 +25,7 @@ class Errors(Section):
         return oversight.faults_visible_to(user)
 
     def matching(self, term: str) -> Q:
-        return Q(reference=term) | Q(run_id=term) | Q(subject__icontains=term)
+        return oversight.faults_matching(term)
 
     def is_listed(self, user: User) -> bool:
         return user.is_superuser or bool(people.teams_of(user, deciding=True))

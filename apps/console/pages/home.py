@@ -7,14 +7,18 @@ from django.contrib.auth.models import User
 from django.http import HttpRequest
 from django.urls import reverse
 
-from apps.approvals.models import ApprovalRequest
+from apps.approvals.models import ApprovalRequest, Confirmation
+from apps.catalog.workers import Fleet
+from apps.console import charts
 from apps.runs import oversight
 from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock
+from apps.traffic import reports
 
 SHOWN = 8
 RECENT = timedelta(hours=24)
+GLANCE = timedelta(days=13)
 
 
 def menu_item(request: HttpRequest) -> dict[str, Any]:
@@ -26,12 +30,18 @@ def menu_item(request: HttpRequest) -> dict[str, Any]:
 def needs(user: User) -> dict[str, Any]:
     runs = Run.objects.visible_to(user).select_related("user").order_by("-id")
     runs = runs.defer("arguments", "given", "sealed", "result")
-    approvals = ApprovalRequest.objects.awaiting(user).select_related("run__user")
+    approvals = ApprovalRequest.objects.awaiting(user).select_related("requester")
     faults = oversight.faults_visible_to(user).filter(at__gte=clock.now() - RECENT)
+    fleet = Fleet()
+    stranded = list(runs.filter(oversight.stranded(fleet))[:SHOWN])
     return {
+        "workers": fleet.workers,
+        "stranded": stranded,
+        "chart": charts.of_requests(reports.visible_to(user), GLANCE),
+        "confirmations": Confirmation.objects.awaiting(user).order_by("expires_at")[:SHOWN],
         "approvals": approvals.order_by("expires_at")[:SHOWN],
         "in_doubt": runs.filter(status=Status.IN_DOUBT)[:SHOWN],
-        "stuck": runs.filter(oversight.stuck())[:SHOWN],
+        "stuck": [run for run in runs.filter(oversight.stuck())[:SHOWN] if run not in stranded],
         "faults": faults.order_by("-at")[:SHOWN],
         "latest": runs[:SHOWN],
     }

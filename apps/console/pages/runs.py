@@ -10,6 +10,7 @@ from django.utils.html import format_html
 
 from apps.approvals import decisions
 from apps.approvals.models import ApprovalRequest
+from apps.catalog.workers import Fleet
 from apps.console.pages.approvals import ReasonForm
 from apps.console.pages.section import ByTeam, Choice, Section, cleaned, link, viewer
 from apps.console.templatetags.console import badge, relative, visible
@@ -17,11 +18,12 @@ from apps.engine import settling
 from apps.protocol import wire
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json
-from apps.runs import doubt, oversight
-from apps.runs.models import Fault, Run
+from apps.runs import doubt, oversight, searching
+from apps.runs.models import Run
 from apps.runs.states import Status
+from apps.workspaces import oversight as workspaces
 
-STUCK = "stuck"
+STUCK, STRANDED = "stuck", "stranded"
 
 
 class SettlementForm(ReasonForm):
@@ -47,32 +49,37 @@ class ByStatus(Choice):
     parameter_name = "status"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
-        return [*Status.choices, (STUCK, "Stuck")]
+        return [*Status.choices, (STUCK, "Stuck"), (STRANDED, "No worker")]
 
     def condition(self, value: str) -> Q:
+        if value == STRANDED:
+            return oversight.stranded(Fleet())
         return oversight.stuck() if value == STUCK else super().condition(value)
+
+
+class ByToolsTeam(ByTeam):
+    def condition(self, value: str) -> Q:
+        return searching.of_team(value, viewer(self.request))
 
 
 class Runs(Section):
     model = Run
-    slug, title, icon = "runs", "Runs", "timeline"
+    slug, title, icon = "runs", "Runs and tasks", "timeline"
     when_empty = "A call that changes something or has to wait appears here. Plain reads do not."
     row_actions = ("cancel", "settle")
     list_display = ["tool", "state", "caller", "team", "duplicates", "began"]
-    list_filter = [ByStatus, ByTeam]
+    list_filter = [ByStatus, ByToolsTeam]
+    exported = True
     ordering = ["-id"]
     search_fields = ["id"]
-    search_help_text = "Id, caller, tool or error reference"
+    search_help_text = "Id, handle, key, caller, tool, status or error"
 
     def rows(self, user: User) -> QuerySet[Run]:
         runs = Run.objects.visible_to(user).select_related("user")
         return runs.defer("arguments", "given", "sealed", "result")
 
-    def matching(self, term: str) -> Q:
-        found = Q(user__username=term) | Q(name__icontains=term) | Q(id__startswith=term)
-        if term.startswith("err_"):
-            found |= Q(fault=term) | Q(id__in=Fault.objects.filter(pk=term).values("run_id"))
-        return found
+    def searching(self, term: str, user: User) -> Q:
+        return workspaces.runs_matching(term, user)
 
     def page_context(self, row: Run, user: User) -> dict[str, Any]:
         journal, events = oversight.journal(row, user), oversight.events(row, user)
@@ -88,6 +95,8 @@ class Runs(Section):
                 at__gte=row.created_at,  # Only the time is indexed.
             ),
             "stuck": oversight.is_stuck(row),
+            "lack": oversight.lack(row, Fleet()),
+            "keys": row.keys.all(),
             "can_cancel": oversight.can_cancel(row),
             "doubt": oversight.open_doubt(row),
             "may_settle": doubt.may_settle(row, user),

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, cast
 from django import forms
 from django.contrib import messages
 from django.contrib.admin import ShowFacets, SimpleListFilter
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.auth.models import User
+from django.core.exceptions import BadRequest
 from django.db.models import Model, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -18,13 +20,14 @@ from django.views.decorators.http import require_POST, require_safe
 from unfold.admin import ModelAdmin
 from unfold.paginator import InfinitePaginator
 
+from apps.access import administration
 from apps.access.errors import InvalidChange, NotAllowed
-from apps.access.models import Team
 from apps.console.templatetags.console import page_of, visible
+from apps.runs import exports
+from apps.runtime.fields import storable
 
 _LINK_LENGTH = 120
 _LONGEST_SEARCH = 500  # SQLite refuses a very long pattern.
-_ID = r"(?P<object_id>[a-z0-9_]{1,64})"
 
 
 def viewer(request: HttpRequest) -> User:
@@ -49,8 +52,12 @@ class Section(ModelAdmin):  # type: ignore[misc]
     title: ClassVar[str]
     icon: ClassVar[str]
     when_empty: ClassVar[str]
-    # Methods that take the request and a row, and return what to tell the person.
+    # Methods that take the request and a row, and return what to tell the person, or a page.
     row_actions: ClassVar[tuple[str, ...]] = ()
+    # Methods that take the request alone, and return a response.
+    list_actions: ClassVar[tuple[str, ...]] = ()
+    id_pattern: ClassVar[str] = "[a-z0-9_]{1,64}"
+    exported: ClassVar[bool] = False
 
     actions = None
     change_list_template = "console/list.html"
@@ -69,6 +76,10 @@ class Section(ModelAdmin):  # type: ignore[misc]
     def matching(self, term: str) -> Q:
         raise NotImplementedError
 
+    def searching(self, term: str, user: User) -> Q:
+        """For a search that depends on who asks."""
+        return self.matching(term)
+
     def page_context(self, row: Any, user: User) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -82,13 +93,22 @@ class Section(ModelAdmin):  # type: ignore[misc]
 
     def get_urls(self) -> list[URLPattern]:
         guard = self.admin_site.admin_view
+        row = f"^(?P<object_id>{self.id_pattern})/"
         routes = [
-            path("", guard(require_safe(self.changelist_view)), name=self._route("changelist")),
-            re_path(f"^{_ID}/$", guard(require_safe(self._page)), name=self._route("change")),
+            path("", guard(require_safe(self.changelist_view)), name=self._route("changelist"))
         ]
+        if self.exported:
+            view = guard(require_safe(self._export))
+            routes.append(path("export/", view, name=self._route("export")))
+        for name in self.list_actions:
+            view, action = guard(require_POST(self._act_on_list)), {"action": getattr(self, name)}
+            routes.append(path(f"{name}/", view, action, name=self._route(name)))
+        routes.append(
+            re_path(f"{row}$", guard(require_safe(self._page)), name=self._route("change"))
+        )
         for name in self.row_actions:
             view, action = guard(require_POST(self._act)), {"action": getattr(self, name)}
-            routes.append(re_path(f"^{_ID}/{name}/$", view, action, name=self._route(name)))
+            routes.append(re_path(f"{row}{name}/$", view, action, name=self._route(name)))
         return routes
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
@@ -98,8 +118,8 @@ class Section(ModelAdmin):  # type: ignore[misc]
         return self.rows(viewer(request))
 
     def get_search_results(self, request: HttpRequest, rows: QuerySet[Any], term: str) -> Any:
-        term = term.strip()[:_LONGEST_SEARCH]
-        return (rows.filter(self.matching(term)) if term else rows), False
+        term = storable(term.strip()[:_LONGEST_SEARCH])
+        return (rows.filter(self.searching(term, viewer(request))) if term else rows), False
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
         # The admin would filter on any column, and so spell out the ones that are never shown.
@@ -113,6 +133,12 @@ class Section(ModelAdmin):  # type: ignore[misc]
 
     has_change_permission = has_delete_permission = has_add_permission
 
+    def show(
+        self, request: HttpRequest, template: str, context: dict[str, Any], status: int = 200
+    ) -> HttpResponse:
+        context = context | self.admin_site.each_context(request)
+        return TemplateResponse(request, f"console/{template}.html", context, status=status)
+
     def _route(self, name: str) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
 
@@ -123,19 +149,42 @@ class Section(ModelAdmin):  # type: ignore[misc]
 
     def _page(self, request: HttpRequest, object_id: str, status: int = 200) -> HttpResponse:
         context = self.page_context(self._find(request, object_id), viewer(request))
-        context |= self.admin_site.each_context(request)
-        return TemplateResponse(request, f"console/{self.slug}_page.html", context, status=status)
+        return self.show(request, f"{self.slug}_page", context, status)
+
+    def _export(self, request: HttpRequest) -> Any:
+        try:
+            rows = self.get_changelist_instance(request).queryset
+        except IncorrectLookupParameters:
+            raise BadRequest from None
+        return exports.response(request, rows, self.slug)
+
+    def _act_on_list(
+        self, request: HttpRequest, action: Callable[[HttpRequest], HttpResponse]
+    ) -> HttpResponse:
+        try:
+            return action(request)
+        except (InvalidChange, NotAllowed) as refusal:
+            page: HttpResponse = self.changelist_view(request)
+            page.status_code = _refuse(request, refusal)
+            return page
 
     def _act(
-        self, request: HttpRequest, object_id: str, action: Callable[[HttpRequest, Any], str]
+        self, request: HttpRequest, object_id: str, action: Callable[[HttpRequest, Any], Any]
     ) -> HttpResponse:
         row = self._find(request, object_id)
         try:
-            messages.success(request, action(request, row))
+            outcome = action(request, row)
         except (InvalidChange, NotAllowed) as refusal:
-            messages.error(request, str(refusal))
-            return self._page(request, object_id, 403 if isinstance(refusal, NotAllowed) else 409)
+            return self._page(request, object_id, _refuse(request, refusal))
+        if isinstance(outcome, HttpResponse):
+            return outcome
+        messages.success(request, outcome)
         return redirect(page_of(row))
+
+
+def _refuse(request: HttpRequest, refusal: Exception) -> int:
+    messages.error(request, str(refusal))
+    return 403 if isinstance(refusal, NotAllowed) else 409
 
 
 class Choice(SimpleListFilter):
@@ -159,8 +208,5 @@ class ByTeam(Choice):
     parameter_name = "team"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        user = viewer(request)
-        teams = (
-            Team.objects.all() if user.is_superuser else Team.objects.filter(memberships__user=user)
-        )
+        teams = administration.teams_visible_to(viewer(request))
         return [(team.name, team.name) for team in teams]

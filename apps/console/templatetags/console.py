@@ -1,5 +1,6 @@
 """Showing what callers sent, so that it reads as what it is."""
 
+import json
 import re
 import unicodedata
 from datetime import datetime
@@ -69,6 +70,16 @@ def relative(moment: datetime) -> SafeString:
     now = clock.now()
     words = f"in {span_to(now, moment)}" if moment > now else f"{span_to(moment, now)} ago"
     return format_html('<time title="{} UTC">{}</time>', f"{moment:%Y-%m-%d %H:%M:%S}", words)
+
+
+@register.filter
+def grouped(number: float) -> str:
+    return f"{number:,}"
+
+
+@register.filter
+def indented(value: Json) -> SafeString:
+    return visible(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 @register.filter

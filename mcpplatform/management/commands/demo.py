@@ -12,7 +12,7 @@ from django.core.management import CommandError, CommandParser, call_command
 
 from apps.access.errors import InvalidChange
 from mcpplatform import demo
-from mcpplatform.demo import accounts
+from mcpplatform.demo import accounts, history
 from mcpplatform.management.base import PlatformCommand
 from mcpplatform.management.commands.serve import require_free_port
 
@@ -41,7 +41,8 @@ With no client at hand, this does steps 1 and 3, and resends the confirmation 40
 
   {tour}
 
-Then send a parcel by express, or to Atlantis, and watch the console.
+The console already has some history. One parcel, to Atlantis, is in doubt: the error that
+follows is its courier hanging up. Settle it, or send a parcel of your own.
 The tools are in {source}.
 """
 
@@ -67,7 +68,7 @@ class Command(PlatformCommand):
     def run(self, **options: Any) -> None:
         port = options["port"] or _free_port()
         welcome = _welcome(f"http://{HOST}:{port}")
-        threading.Thread(target=_print_when_listening, args=(welcome, port), daemon=True).start()
+        threading.Thread(target=_when_listening, args=(welcome, port), daemon=True).start()
         call_command("serve", host=HOST, port=port)
 
 
@@ -91,10 +92,11 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _print_when_listening(welcome: str, port: int) -> None:
+def _when_listening(welcome: str, port: int) -> None:
     while True:
         time.sleep(0.05)
         with socket.socket() as probe:
             if probe.connect_ex((HOST, port)) == 0:
-                print(welcome, flush=True)
-                return
+                break
+    print(welcome, flush=True)
+    history.make(f"{HOST}:{port}")

@@ -1,0 +1,144 @@
+"""Teams, people and keys. Passwords are not here: one would lead to a key of any scope."""
+
+from typing import Any, cast
+
+from django.contrib.auth.models import User
+from django.db.models import QuerySet
+from django_filters import CharFilter
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.access import administration, keys
+from apps.access.models import Key, Role, Scope, Team
+from apps.api import pages
+from apps.api.base import Filters, Resource
+from apps.authoring import Caller
+
+
+class NameSerializer(serializers.Serializer[None]):
+    name = serializers.CharField(max_length=150)
+
+
+class RoleSerializer(NameSerializer):
+    role = serializers.ChoiceField(Role.values, default=Role.MEMBER.value)
+
+
+class TeamSerializer(serializers.Serializer[Team]):
+    id = serializers.CharField(source="name")
+
+
+class TeamDetailSerializer(TeamSerializer):
+    members = serializers.SerializerMethodField()
+
+    def get_members(self, team: Team) -> dict[str, str]:
+        return dict(team.memberships.values_list("user__username", "role"))
+
+
+class Teams(Resource[Team]):
+    lookup_field, lookup_url_kwarg, lookup_value_regex = "name", "pk", r"[\w-]+"
+    serializer_class = TeamSerializer
+    detail_serializer_class = TeamDetailSerializer
+    pagination_class = pages.by("name")
+
+    def get_queryset(self) -> QuerySet[Team]:
+        return administration.teams_visible_to(self.user)
+
+    @extend_schema(request=NameSerializer)
+    def create(self, request: Request) -> Response:
+        team = administration.add_team(self.body(NameSerializer)["name"], by=self.user)
+        return Response(self.get_serializer(team).data, 201)
+
+    @extend_schema(request=RoleSerializer)
+    @action(detail=True, methods=["post"])
+    def set_role(self, request: Request, pk: str) -> Response:
+        team, given = self.get_object(), self.body(RoleSerializer)
+        administration.set_role(team, given["name"], given["role"], by=self.user)
+        return self.retrieve(request)
+
+    @extend_schema(request=NameSerializer)
+    @action(detail=True, methods=["post"])
+    def remove(self, request: Request, pk: str) -> Response:
+        team = self.get_object()
+        administration.set_role(team, self.body(NameSerializer)["name"], None, by=self.user)
+        return self.retrieve(request)
+
+
+class PersonSerializer(serializers.Serializer[User]):
+    id = serializers.CharField(source="username")
+    active = serializers.BooleanField(source="is_active")
+    superuser = serializers.BooleanField(source="is_superuser")
+    teams = serializers.SerializerMethodField()
+
+    def get_teams(self, person: User) -> dict[str, str]:
+        return {each.team.name: each.role for each in getattr(person, "roles", ())}
+
+
+class People(Resource[User]):
+    lookup_field, lookup_url_kwarg, lookup_value_regex = "username", "pk", r"[\w.@+-]+"
+    serializer_class = detail_serializer_class = PersonSerializer
+
+    def get_queryset(self) -> QuerySet[User]:
+        return administration.people_visible_to(self.user)
+
+    @extend_schema(request=NameSerializer)
+    def create(self, request: Request) -> Response:
+        person = administration.add_person(self.body(NameSerializer)["name"], by=self.user)
+        return Response(self.get_serializer(person).data, 201)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def disable(self, request: Request, pk: str) -> Response:
+        administration.set_active(self.get_object(), False, by=self.user)
+        return self.retrieve(request)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def enable(self, request: Request, pk: str) -> Response:
+        administration.set_active(self.get_object(), True, by=self.user)
+        return self.retrieve(request)
+
+
+class NewKeySerializer(serializers.Serializer[Any]):
+    scopes = serializers.ListField(child=serializers.ChoiceField(Scope.values), min_length=1)
+    label = serializers.CharField(default="", allow_blank=True, max_length=keys.MAX_LABEL)  # type: ignore[assignment]
+    expires_at = serializers.DateTimeField(default=None, allow_null=True)
+
+
+class KeySerializer(NewKeySerializer):
+    id = serializers.CharField(source="prefix")
+    owner = serializers.CharField(source="user.username")
+    created_at = serializers.DateTimeField()
+    revoked_at = serializers.DateTimeField(allow_null=True)
+
+
+class MadeKeySerializer(KeySerializer):
+    key = serializers.CharField(help_text="It is not shown again.")
+
+
+class KeyFilters(Filters):
+    owner = CharFilter("user__username")
+
+
+class Keys(Resource[Key]):
+    lookup_field, lookup_url_kwarg = "prefix", "pk"
+    serializer_class = detail_serializer_class = KeySerializer
+    filterset_class = KeyFilters
+
+    def get_queryset(self) -> QuerySet[Key]:
+        return administration.keys_visible_to(self.user)
+
+    @extend_schema(request=NewKeySerializer, responses={201: MadeKeySerializer})
+    def create(self, request: Request) -> Response:
+        caller = cast(Caller, request.auth)
+        key = administration.make_key(self.user, through=caller, **self.body(NewKeySerializer))
+        made = self.get_serializer(keys.find(key)).data | {"key": key}
+        return Response(made, 201, headers={"Cache-Control": "no-store"})
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def revoke(self, request: Request, pk: str) -> Response:
+        keys.revoke(self.get_object(), by=self.user)
+        return self.retrieve(request)

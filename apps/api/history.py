@@ -1,0 +1,111 @@
+"""What is only read: idempotency keys, errors and the audit log."""
+
+from django.db.models import QuerySet
+from django_filters import CharFilter, IsoDateTimeFilter, NumberFilter
+from rest_framework import serializers
+
+from apps.access.models import AuditEvent
+from apps.api import pages
+from apps.api.base import Exported, Filters, Resource
+from apps.protocol.wire import JsonObject
+from apps.runs import oversight, searching
+from apps.runs.models import Fault, IdempotencyKey
+
+
+class IdempotencyKeySerializer(serializers.ModelSerializer[IdempotencyKey]):
+    id = serializers.CharField(source="slot")
+    key = serializers.CharField(source="text")
+    tool = serializers.CharField(source="run.name")
+    requester = serializers.CharField(source="run.user.username")
+    status = serializers.CharField(source="run.status")
+    created_at = serializers.DateTimeField(source="run.created_at")
+
+    class Meta:
+        model = IdempotencyKey
+        fields = [
+            *("id", "key", "source", "run", "tool", "requester", "status", "replays"),
+            *("conflicts", "created_at", "expires_at"),
+        ]
+
+
+class IdempotencyKeyDetailSerializer(IdempotencyKeySerializer):
+    result = serializers.JSONField(source="run.result", allow_null=True)
+    journal = serializers.SerializerMethodField()
+
+    class Meta(IdempotencyKeySerializer.Meta):
+        fields = [*IdempotencyKeySerializer.Meta.fields, "result", "journal"]
+
+    def get_journal(self, key: IdempotencyKey) -> list[JsonObject]:
+        return oversight.journal(key.run, self.context["request"].user)
+
+
+class IdempotencyKeyFilters(Filters):
+    q = Filters.by(searching.keys_matching)
+    run = CharFilter("run_id")
+    min_replays = NumberFilter("replays", "gte", min_value=0, max_value=10**9)
+    min_conflicts = NumberFilter("conflicts", "gte", min_value=0, max_value=10**9)
+
+
+class IdempotencyKeys(Exported[IdempotencyKey]):
+    serializer_class = IdempotencyKeySerializer
+    detail_serializer_class = IdempotencyKeyDetailSerializer
+    filterset_class = IdempotencyKeyFilters
+    pagination_class = pages.by("-run_id")
+
+    def get_queryset(self) -> QuerySet[IdempotencyKey]:
+        return oversight.keys_visible_to(self.user)
+
+
+class FaultSerializer(serializers.ModelSerializer[Fault]):
+    id = serializers.CharField(source="reference")
+    run = serializers.CharField(source="run_id")
+
+    class Meta:
+        model = Fault
+        fields = ["id", "at", "team", "subject", "run"]
+
+
+class FaultDetailSerializer(FaultSerializer):
+    class Meta(FaultSerializer.Meta):
+        fields = [*FaultSerializer.Meta.fields, "traceback"]
+
+
+class FaultFilters(Filters):
+    q = Filters.by(lambda term, _: oversight.faults_matching(term))
+    team = CharFilter()
+    since = IsoDateTimeFilter("at", "gte")
+
+
+class Faults(Resource[Fault]):
+    serializer_class = FaultSerializer
+    detail_serializer_class = FaultDetailSerializer
+    filterset_class = FaultFilters
+    pagination_class = pages.by("-at")
+
+    def get_queryset(self) -> QuerySet[Fault]:
+        return oversight.faults_visible_to(self.user)
+
+
+class AuditEventSerializer(serializers.ModelSerializer[AuditEvent]):
+    detail = serializers.JSONField()
+
+    class Meta:
+        model = AuditEvent
+        fields = ["id", "at", "actor", "action", "subject", "team", "detail"]
+
+
+class AuditEventFilters(Filters):
+    q = Filters.by(lambda term, _: oversight.audit_matching(term))
+    actor = CharFilter()
+    action = CharFilter()
+    subject = CharFilter()
+    team = CharFilter()
+
+
+class AuditEvents(Exported[AuditEvent]):
+    lookup_value_regex = "[0-9]+"
+    serializer_class = detail_serializer_class = AuditEventSerializer
+    filterset_class = AuditEventFilters
+
+    def get_queryset(self) -> QuerySet[AuditEvent]:
+        return oversight.audit_visible_to(self.user)

@@ -1,0 +1,72 @@
+from django.db.models import QuerySet
+from django_filters import CharFilter, ChoiceFilter
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api import pages
+from apps.api.base import Filters, Resource
+from apps.runs import searching
+from apps.workspaces import oversight, upkeep
+from apps.workspaces.models import Revision, Workspace
+
+
+class WorkspaceSerializer(serializers.ModelSerializer[Workspace]):
+    id = serializers.CharField(source="handle")
+    owner = serializers.CharField(source="user.username")
+    status = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Workspace
+        fields = [
+            *("id", "type", "status", "toolset", "team", "owner", "shared_with", "revision"),
+            *("created_at", "expires_at"),
+        ]
+
+    def get_status(self, workspace: Workspace) -> str:
+        return oversight.standing(workspace)
+
+
+class RevisionSerializer(serializers.ModelSerializer[Revision]):
+    run = serializers.CharField(source="run_id")
+    state = serializers.JSONField()
+
+    class Meta:
+        model = Revision
+        fields = ["number", "at", "username", "run", "state"]
+
+
+class WorkspaceDetailSerializer(WorkspaceSerializer):
+    state = serializers.JSONField()
+    revisions = RevisionSerializer(source="history", many=True)
+
+    class Meta(WorkspaceSerializer.Meta):
+        fields = [*WorkspaceSerializer.Meta.fields, "state", "revisions"]
+
+
+class WorkspaceFilters(Filters):
+    status = ChoiceFilter(
+        choices=[(each, each) for each in oversight.STANDINGS],
+        method=lambda rows, _, wanted: rows.filter(oversight.in_standing(wanted)),
+    )
+    owner = Filters.by(lambda name, _: searching.of_caller(name))
+    team = CharFilter()
+    toolset = CharFilter()
+
+
+class Workspaces(Resource[Workspace]):
+    serializer_class = WorkspaceSerializer
+    detail_serializer_class = WorkspaceDetailSerializer
+    filterset_class = WorkspaceFilters
+    pagination_class = pages.ByCreation
+
+    def get_queryset(self) -> QuerySet[Workspace]:
+        return oversight.visible_to(self.user)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def revoke(self, request: Request, pk: str) -> Response:
+        upkeep.revoke(self.get_object(), by=self.user)
+        return self.retrieve(request)

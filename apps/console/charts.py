@@ -1,0 +1,44 @@
+"""Requests by day, old revisions against the newest, as bars that a template can draw."""
+
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from django.db.models import Q, QuerySet, Sum
+
+from apps.protocol import versions
+from apps.runtime import clock
+from apps.traffic import reports, signals
+from apps.traffic.models import Bucket
+
+
+class Day(NamedTuple):
+    day: date
+    new: int
+    old: int
+
+
+class Chart(NamedTuple):
+    days: list[Day]
+    peak: int
+    old: int
+    total: int
+
+
+def of_requests(buckets: QuerySet[Bucket], span: timedelta) -> Chart:
+    return of(reports.using(signals.REQUEST, buckets), span)
+
+
+def of(buckets: QuerySet[Bucket], span: timedelta) -> Chart:
+    first = reports.since(span)
+    counts = {first.date() + timedelta(days=n): [0, 0] for n in range(span.days + 1)}
+    # Grouped by the stored hour or day: truncating each row's time costs more than all the rest.
+    starts = buckets.filter(start__range=(first, clock.now())).values_list("start")
+    for start, new, old in starts.annotate(
+        new=Sum("count", filter=Q(protocol_version=versions.LATEST), default=0),
+        old=Sum("count", filter=Q(protocol_version__in=versions.OLD), default=0),
+    ):
+        totals = counts.setdefault(start.date(), [0, 0])
+        totals[:] = totals[0] + new, totals[1] + old
+    days = [Day(day, *totals) for day, totals in counts.items()]
+    sizes = [day.new + day.old for day in days]
+    return Chart(days, max(sizes), sum(day.old for day in days), sum(sizes))

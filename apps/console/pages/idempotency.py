@@ -1,0 +1,67 @@
+from typing import Any
+
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from apps.console.pages.section import Choice, Section, link
+from apps.console.templatetags.console import badge, relative, visible
+from apps.runs import oversight, searching
+from apps.runs.models import IdempotencyKey
+
+
+class ByHistory(Choice):
+    title = "with"
+    parameter_name = "with"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [("replays", "Replays"), ("conflicts", "Conflicts")]
+
+    def condition(self, value: str) -> Q:
+        return Q((f"{value}__gt", 0))
+
+
+class Idempotency(Section):
+    model = IdempotencyKey
+    slug, title, icon = "idempotency", "Idempotency", "repeat_one"
+    when_empty = "Calls with an idempotency key, and gated calls, appear here with their repeats."
+    list_display = ["key", "tool", "state", "caller", "replays", "conflicts", "first"]
+    list_filter = [ByHistory]
+    exported = True
+    ordering = ["-run_id"]
+    search_fields = ["text"]
+    search_help_text = "Key, run, caller or tool"
+
+    def rows(self, user: User) -> QuerySet[IdempotencyKey]:
+        return oversight.keys_visible_to(user)
+
+    def searching(self, term: str, user: User) -> Q:
+        return searching.keys_matching(term, user)
+
+    def page_context(self, row: IdempotencyKey, user: User) -> dict[str, Any]:
+        events = oversight.events(row.run, user)
+        return {
+            "title": "Idempotency key",
+            "key": row,
+            "run": row.run,
+            "journal": oversight.journal(row.run, user),
+            "events": [event for event in events if event.action == "run.repeated"],
+        }
+
+    def key(self, row: IdempotencyKey) -> str:
+        return link(row, str(row))
+
+    def tool(self, row: IdempotencyKey) -> str:
+        return visible(row.run.name)
+
+    @display(description="First call")
+    def state(self, row: IdempotencyKey) -> str:
+        return badge(row.run.status)
+
+    def caller(self, row: IdempotencyKey) -> str:
+        return visible(row.run.user.username)
+
+    @display(description="First seen")
+    def first(self, row: IdempotencyKey) -> str:
+        return relative(row.run.created_at)

@@ -1,0 +1,78 @@
+from typing import Any
+
+from django.contrib.admin import display
+from django.contrib.auth.models import User
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
+
+from apps.console.pages.section import ByTeam, Choice, Section, link, viewer
+from apps.console.templatetags.console import badge, relative, visible
+from apps.runs import searching
+from apps.runs.models import Run
+from apps.workspaces import oversight, upkeep
+from apps.workspaces.models import Workspace
+
+# A state can be a megabyte. The API has every revision that is kept.
+REVISIONS_SHOWN = 20
+
+
+class ByStanding(Choice):
+    title = "status"
+    parameter_name = "status"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return [(each, each.capitalize()) for each in oversight.STANDINGS]
+
+    def condition(self, value: str) -> Q:
+        return oversight.in_standing(value)
+
+
+class Workspaces(Section):
+    model = Workspace
+    slug, title, icon = "workspaces", "Workspaces", "inventory_2"
+    when_empty = "State that a tool keeps between calls, behind a handle, appears here."
+    row_actions = ("revoke",)
+    list_display = ["workspace", "kind", "standing", "owner", "team", "revision", "ends"]
+    list_filter = [ByStanding, ByTeam]
+    ordering = ["-created_at"]
+    search_fields = ["handle"]
+    search_help_text = "Handle, owner, toolset or type"
+
+    def rows(self, user: User) -> QuerySet[Workspace]:
+        return oversight.visible_to(user)
+
+    def matching(self, term: str) -> Q:
+        named = Q(handle__startswith=term) | Q(toolset=term) | Q(type=term)
+        return named | searching.of_caller(term)
+
+    def page_context(self, row: Workspace, user: User) -> dict[str, Any]:
+        revisions = list(row.history.order_by("-number")[:REVISIONS_SHOWN])
+        runs = Run.objects.visible_to(user).filter(pk__in=[each.run_id for each in revisions])
+        seen = {run.id: run for run in runs.only("id")}
+        return {
+            "title": "Workspace",
+            "workspace": row,
+            "standing": oversight.standing(row),
+            "revisions": [(each, seen.get(each.run_id)) for each in revisions],
+        }
+
+    def revoke(self, request: HttpRequest, row: Workspace) -> str:
+        upkeep.revoke(row, by=viewer(request))
+        return "Its handle no longer works."
+
+    def workspace(self, row: Workspace) -> str:
+        return link(row, f"{row.handle[:11]}…")
+
+    @display(description="Type")
+    def kind(self, row: Workspace) -> str:
+        return visible(row.type)
+
+    @display(description="Status")
+    def standing(self, row: Workspace) -> str:
+        return badge(oversight.standing(row))
+
+    def owner(self, row: Workspace) -> str:
+        return visible(row.user.username)
+
+    def ends(self, row: Workspace) -> str:
+        return relative(row.expires_at)
