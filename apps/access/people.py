@@ -8,6 +8,8 @@ from django.db.models import Model
 from apps.access import audit
 from apps.access.errors import InvalidChange
 from apps.access.models import DECIDING_ROLES, Grant, Membership, Role, Team
+from apps.access.tokens import issuers
+from apps.access.tokens.models import OutsideAccount
 
 
 def find_user(username: str) -> User:
@@ -33,7 +35,10 @@ def teams_of(user: User, *, deciding: bool = False) -> list[str]:
 
 def can_sign_in(user: User) -> bool:
     """Whether there is a way for them into the console."""
-    return user.is_active and bool(user.password) and user.has_usable_password()
+    if user.password and user.has_usable_password():
+        return user.is_active
+    offered = [each.issuer for each in issuers.for_sign_in()]
+    return user.is_active and OutsideAccount.objects.filter(user=user, issuer__in=offered).exists()
 
 
 def decides_for(user: User, team: str) -> bool:

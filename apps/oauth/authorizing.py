@@ -10,6 +10,7 @@ from django.shortcuts import render
 from django.views.decorators.http import require_http_methods
 from oauthlib import oauth2
 from oauthlib.common import Request, add_params_to_uri
+from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error
 
 from apps.access import people, scopes
 from apps.access.tokens import clients, redirects
@@ -44,7 +45,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
             return _ask(request, asked)
         return _send_back(_decide(request, asked, resource), issuer)
     except Refusal as refusal:
-        reply = oauth2.CustomOAuth2Error(refusal.error, str(refusal), state=asked.state)
+        reply = CustomOAuth2Error(refusal.error, str(refusal), state=asked.state)
         return _send_back(add_params_to_uri(asked.redirect_uri, reply.twotuples), issuer)
 
 

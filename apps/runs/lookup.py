@@ -2,7 +2,10 @@
 
 import re
 
+from apps.access import scopes
 from apps.authoring import Caller
+from apps.catalog import registry
+from apps.protocol.versions import CALL_TOOL
 from apps.runs.models import RUN_ID, Entry, Run
 from apps.runs.states import Awaiting, State
 from apps.runtime import clock, commits, statements
@@ -20,7 +23,14 @@ def find(caller: Caller, run_id: str) -> Run | None:
     run = load(run_id) if _is_run_id(run_id) else None
     if run is None or (run.user_id, run.client_id) != (caller.user_id, caller.client_id):
         return None
-    return with_questions(run) if caller.may_use(run.toolset, run.team) else None
+    if not caller.may_use(run.toolset, run.team):
+        return None
+    # Looking at a run can answer it or move it on, so that takes the scope that started it.
+    operation = registry.current().find(run.method, run.name, None)
+    scopes.require(
+        caller, run.toolset, writes=operation.writes if operation else run.method == CALL_TOOL
+    )
+    return with_questions(run)
 
 
 def with_questions(run: Run) -> Run:

@@ -11,6 +11,7 @@ from django.conf import settings
 from django.db import transaction
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from apps.access import scopes
 from apps.authoring import Caller, Handle, ToolError, Toolset
 from apps.authoring.handles import workspace_type
 from apps.catalog import registry
@@ -116,6 +117,9 @@ class Store:
             advice = toolset.handles.advice(workspace_type(handle.model).name)
             raise ToolError(f"Workspace {_short(handle)} {problem}. {advice}")
         assert workspace
+        if not scopes.allows(self._caller, workspace.toolset, writes=lock):
+            needed = scopes.needed(workspace.toolset, writes=lock)
+            raise ToolError(f"Workspace {_short(handle)} needs a token with the scope '{needed}'.")
         self._require_as_agreed(handle, workspace)
         ttl = workspace_type(handle.model).ttl
         renewed = clock.now() + ttl

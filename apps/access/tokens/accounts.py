@@ -8,7 +8,6 @@ from django.db import IntegrityError, transaction
 
 from apps.access import audit, people
 from apps.access.models import Membership, Role
-from apps.access.tokens import issuers
 from apps.access.tokens.issuers import Issuer
 from apps.access.tokens.models import OutsideAccount
 from apps.protocol.wire import Json, JsonObject
@@ -36,11 +35,6 @@ def user_for(issuer: Issuer, claims: JsonObject) -> User | None:
             if same.filter(groups_as_of__lt=claims["iat"]).update(groups_as_of=claims["iat"]):
                 _follow_groups(issuer, account.user, _groups(issuer, claims))
     return account.user
-
-
-def signs_in_outside(user: User) -> bool:
-    offered = [each.issuer for each in issuers.for_sign_in()]
-    return bool(offered) and OutsideAccount.objects.filter(user=user, issuer__in=offered).exists()
 
 
 @transaction.atomic
