@@ -19,6 +19,8 @@ REVISIONS = {
 }
 # The suite itself has these switched off, whatever the server does.
 SKIPPED_BY_THE_SUITE = {"tasks-status-notifications"}
+# Unscored. It only observes whether streams can be resumed, which is optional.
+ONLY_INFORMS = {"server-sse-polling"}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,8 @@ def test_every_scenario_passes_without_a_warning(server, tmp_path, revision):
     at_least, also = REVISIONS[revision]
     assert len(scenarios) >= at_least, done.stdout + done.stderr
     assert also <= scenarios.keys()
-    assert {name for name in statuses if "SUCCESS" not in statuses[name]} <= SKIPPED_BY_THE_SUITE
+    unproven = {name for name in statuses if "SUCCESS" not in statuses[name]}
+    assert unproven <= SKIPPED_BY_THE_SUITE | ONLY_INFORMS
     assert all(
         statuses[name] <= {"SUCCESS", "SKIPPED"} for name in SKIPPED_BY_THE_SUITE & statuses.keys()
     )

@@ -76,6 +76,12 @@ def test_a_list_of_choices_is_text_for_a_revision_without_lists(office):
     assert "ham, egg, kale" in field["description"]
 
 
+def test_titled_choices_take_the_older_form_for_june_2025(office):
+    asked, reply = converse(office.old("2025-06-18"), call("pick"), accept(size="s"))
+    field = asked["params"]["requestedSchema"]["properties"]["size"]
+    assert (field, text(reply)) == ({"type": "string", "enum": ["s"], "enumNames": ["Small"]}, "s")
+
+
 def test_an_invalid_answer_is_asked_for_again_with_the_reason(office):
     answers = accept(name=5), accept(name="ada"), accept(name="Ada"), YES
     *asked, reply = converse(office.old(), call("greet", tag="mended"), *answers)

@@ -126,6 +126,12 @@ def order(flow: Workflow) -> str:
 
 
 @work.tool(read_only=True)
+def pick(flow: Workflow) -> str:
+    size = {"type": "string", "oneOf": [{"const": "s", "title": "Small"}]}
+    return flow.ask("size", "Which?", {"type": "object", "properties": {"size": size}})["size"]
+
+
+@work.tool(read_only=True)
 def sample(flow: Workflow, shared: bool = False) -> str:
     context = "thisServer" if shared else None
     return flow.sample("poem", "A poem?", include_context=context)["content"]["text"]

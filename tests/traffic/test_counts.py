@@ -109,9 +109,10 @@ def test_what_a_success_rate_hides_is_counted(office):
         answer("gated", "no", client.result("gated", tag="no"), {"action": "decline"})
         client.result("let_time_pass", run=client.result("gated", tag="left")["_meta"][RUN])
         client.result("late", tag="x")
+        client.result("late_write", tag="x")
     wanted = {"header_mismatch/error": 1, "version_error/error": 1, "refused_state/error": 1}
     wanted |= {"rounds/2": 1, "rounds/1": 2, "question_declined/": 1, "question_abandoned/": 1}
-    wanted |= {"duplicate_prevented/": 1, "timeout/tool_error": 1}
+    wanted |= {"duplicate_prevented/": 1, "timeout/tool_error": 1, "timeout/": 1}
     expect(office, wanted, "signal,outcome", caller="user2", kind="health")
 
 
