@@ -13,6 +13,7 @@ from oauth2_provider.models import AccessToken, Application, Grant, RefreshToken
 from apps.access import changes, keys
 from apps.access.tokens import addresses, consents
 from apps.access.tokens.consents import Recognised
+from apps.access.tokens.models import OutsideAccount
 from apps.runtime import clock
 
 ACCESS_PREFIX = "mcpat_"
@@ -20,6 +21,8 @@ REFRESH_PREFIX = "mcprt_"
 REFRESH_LIFETIME = timedelta(days=30)
 # Clients send the same request twice, milliseconds apart. That is no sign of theft.
 REPEAT_GRACE = timedelta(seconds=10)
+# So that someone who has left, and is disabled only at their issuer, cannot refresh for ever.
+OUTSIDE_WORD_HOLDS = timedelta(days=7)
 PURGE_BATCH = 500
 
 
@@ -72,7 +75,13 @@ def find_refresh(token: str, client: Application) -> RefreshToken | None:
     row = recent.filter(token_checksum=digest(token), application=client).first()
     if row and row.revoked and clock.now() - row.revoked > REPEAT_GRACE:
         consents.revoke(row.user, client.client_id, by=None, reason="refresh token used twice")
-    return row if row and not row.revoked and row.access_token and row.user.is_active else None
+    return row if row and not row.revoked and row.access_token and _is_current(row.user) else None
+
+
+def _is_current(user: User) -> bool:
+    since = (clock.now() - OUTSIDE_WORD_HOLDS).timestamp()
+    unheard_of = OutsideAccount.objects.filter(user=user, groups_as_of__lt=since)
+    return user.is_active and (user.has_usable_password() or not unheard_of.exists())
 
 
 def use_up(refresh: RefreshToken) -> bool:
