@@ -4,6 +4,7 @@ from rest_framework.routers import DefaultRouter
 from apps.api import access, errors, history, reference, traffic
 from apps.api.approvals import Approvals
 from apps.api.channels import Channels
+from apps.api.limits import Limits
 from apps.api.policies import Policies
 from apps.api.runs import Runs
 from apps.api.tools import Tools
@@ -24,6 +25,7 @@ router.register("idempotency", history.IdempotencyKeys, basename="idempotency")
 router.register("workspaces", Workspaces, basename="workspace")
 router.register("errors", history.Faults, basename="error")
 router.register("tools", Tools, basename="tool")
+router.register("limits", Limits, basename="limit")
 router.register("workers", Workers, basename="worker")
 router.register("teams", access.Teams, basename="team")
 router.register("people", access.People, basename="person")

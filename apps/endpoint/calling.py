@@ -87,7 +87,8 @@ def _start(
             headers.check_arguments(
                 exchange.headers, operation.headers, given, required=not exchange.is_old
             )
-    if operation.toolset is not builtin.platform:
+    is_later_round = exchange.is_old and request.params.request_state
+    if operation.toolset is not builtin.platform and not is_later_round:
         limiting.capacity.enter_toolset(operation.toolset.name)
         exchange.toolset = operation.toolset.name
     call = Call(operation, name, caller, request.client, exchange, given, values)

@@ -11,6 +11,7 @@ from apps.access.models import Scope
 from apps.access.tokens import addresses, issuers
 from apps.endpoint import origins
 from apps.endpoint.exchange import Exchange, HeaderList
+from apps.limits import strangers
 from apps.protocol.errors import ProtocolError, refused
 from apps.runtime import lanes
 
@@ -74,4 +75,4 @@ async def _look_up(credential: Credential) -> Identity | None:
 
         if outside.needs_keys(value):
             await _fetching.run(outside.fetch_keys, value)
-    return await lanes.query(look_up, value)
+    return await strangers.look_up(look_up, value)

@@ -24,6 +24,8 @@ capacity = Capacity()
 async def charge_configured(exchange: Exchange, caller: Caller, request: Request) -> None:
     """Polling is free of them: a caller who is over a limit can still learn what happened."""
     methods = _METHODS.get(request.method)
+    if request.params.request_state and request.method in _CALLS:
+        return  # It can only go on with a call that has been charged for.
     name = request.params.name if request.method == versions.CALL_TOOL else None
     tool = registry.current().find(request.method, name, caller) if name else None
     if methods is None or (tool and tool.toolset is builtin.platform):

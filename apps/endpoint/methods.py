@@ -26,6 +26,7 @@ HANDLERS: dict[str, Handler] = {
     "tasks/update": tasks.update,
     "tasks/cancel": tasks.cancel,
 }
+_TRACE_HEADERS = (b"traceparent", b"tracestate")
 tally.known_methods.update({name: name for name in HANDLERS})
 
 
@@ -34,17 +35,28 @@ async def serve(exchange: Exchange, caller: Caller, request: Request) -> JsonObj
     handler = HANDLERS.get(request.method)
     if handler is None:
         raise errors.unknown_method(request.method)
+    if exchange.operation:
+        # An old client's later round. Its answer is recorded, so it is too late to refuse.
+        return await (
+            _traced(handler, exchange, caller, request)
+            if tracing.tracer
+            else handler(exchange, caller, request)
+        )
     limiting.backstop.charge(caller, exchange.began)
-    if rates.configured:
-        await limiting.charge_configured(exchange, caller, request)
     if handler is subscriptions.listen:  # Streams have a cap of their own.
         return await handler(exchange, caller, request)
     size = len(request.params.arguments)
     limiting.capacity.enter(size)
     try:
+        if rates.configured:
+            await limiting.charge_configured(exchange, caller, request)
         if tracing.tracer:
             return await _traced(handler, exchange, caller, request)
         return await handler(exchange, caller, request)
+    except errors.ProtocolError as error:
+        if error.code == errors.HEADER_MISMATCH:  # An Mcp-Param, which only its tool can tell.
+            limiting.backstop.refund(caller)
+        raise
     finally:
         limiting.capacity.leave(size, exchange.toolset)
         exchange.toolset = ""
@@ -53,8 +65,9 @@ async def serve(exchange: Exchange, caller: Caller, request: Request) -> JsonObj
 async def _traced(
     handler: Handler, exchange: Exchange, caller: Caller, request: Request
 ) -> JsonObject:
-    sent = exchange.headers.get(b"traceparent", b"").decode("latin-1")
-    parent = tracing.carrier(request.meta.traceparent or sent, request.meta.tracestate)
+    sent = (exchange.headers.get(name, b"").decode("latin-1") for name in _TRACE_HEADERS)
+    in_meta = tracing.carrier(request.meta.traceparent, request.meta.tracestate)
+    parent = in_meta or tracing.carrier(*sent)
     about = {
         "mcp.method.name": request.method,
         "mcp.protocol.version": request.client.protocol_version,

@@ -8,6 +8,7 @@ from django.contrib.auth.models import User
 from apps.access import callers
 from apps.access.models import Scope as KeyScope
 from apps.endpoint.exchange import Exchange, Receive, Scope, Send
+from apps.limits import strangers
 from apps.protocol import wire
 from apps.protocol.errors import ProtocolError, refused, unavailable
 from apps.runtime import connections, lanes
@@ -19,7 +20,8 @@ async def scrape(scope: Scope, receive: Receive, send: Send) -> None:
     exchange = Exchange(scope, receive, send)
     token = exchange.headers.get(b"authorization", b"").strip().partition(b" ")[2].strip()
     try:
-        text = await lanes.query(_render_for, token)
+        await _authorize(token)
+        text = await lanes.query(_render)
     except (ProtocolError, *connections.DATABASE_AWAY) as error:
         problem = (
             error if isinstance(error, ProtocolError) else unavailable("The database is away.")
@@ -32,14 +34,18 @@ async def scrape(scope: Scope, receive: Receive, send: Send) -> None:
     await send({"type": "http.response.body", "body": text})
 
 
-def _render_for(token: bytes) -> bytes:
+async def _authorize(token: bytes) -> None:
+    if token and hmac.compare_digest(token, settings.MCP_METRICS_TOKEN.encode()):
+        return
+    identity = await strangers.look_up(callers.for_key, token) if token else None
+    if identity is None:
+        raise refused(401, "Send MCP_METRICS_TOKEN, or a superuser's key, as a bearer token.")
+    operator = User.objects.filter(pk=identity.caller.user_id, is_superuser=True)
+    if not (KeyScope.API in identity.caller.scopes and await lanes.query(operator.exists)):
+        raise refused(403, "It takes a superuser's key with the 'api' scope.")
+
+
+def _render() -> bytes:
     from apps.monitoring import exposition
 
-    if not (token and hmac.compare_digest(token, settings.MCP_METRICS_TOKEN.encode())):
-        identity = callers.for_token(token) if token else None
-        if identity is None:
-            raise refused(401, "Send MCP_METRICS_TOKEN, or a superuser's key, as a bearer token.")
-        is_operator = User.objects.filter(pk=identity.caller.user_id, is_superuser=True).exists()
-        if not (is_operator and KeyScope.API in identity.caller.scopes):
-            raise refused(403, "It takes a superuser's key with the 'api' scope.")
     return exposition.render()

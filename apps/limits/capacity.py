@@ -4,6 +4,9 @@ from django.conf import settings
 
 from apps.protocol.errors import too_many, unavailable
 
+# Requests up to this size are bounded by their number, so large ones cannot crowd them out.
+SMALL = 64 * 1024
+
 
 class Capacity:
     """Lives on the event loop."""
@@ -16,8 +19,10 @@ class Capacity:
         self._calls: dict[str, int] = {}
 
     def enter(self, size: int) -> None:
-        if self._requests >= self._most_requests or self._bytes + size > self._most_bytes:
-            raise unavailable("The server is overloaded.")
+        if self._requests >= self._most_requests or (
+            size > SMALL and self._bytes + size > self._most_bytes
+        ):
+            raise unavailable("The server is overloaded, so nothing was done.")
         self._requests += 1
         self._bytes += size
 

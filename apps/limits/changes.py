@@ -2,9 +2,11 @@
 
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models import QuerySet
 
 from apps.access import audit, people
 from apps.access.errors import InvalidChange, NotAllowed
+from apps.limits import rates
 from apps.limits.models import RateLimit
 
 # A window remembers each of its requests.
@@ -12,6 +14,10 @@ MAX_REQUESTS = 100_000
 MAX_SECONDS = 24 * 3600
 
 Scope, Methods = RateLimit.Scope, RateLimit.Methods
+
+
+def visible_to(user: User) -> QuerySet[RateLimit]:
+    return RateLimit.objects.all() if user.is_superuser else RateLimit.objects.none()
 
 
 @transaction.atomic
@@ -41,6 +47,7 @@ def set_limit(
         defaults={"requests": requests},
     )
     audit.record("limit.set", subject or scope, by=by, limit=str(limit))
+    transaction.on_commit(rates.load)
     return limit
 
 
@@ -49,6 +56,7 @@ def remove(limit: RateLimit, *, by: User | None) -> None:
     _require_operator(by)
     audit.record("limit.removed", limit.subject or limit.scope, by=by, limit=str(limit))
     limit.delete()
+    transaction.on_commit(rates.load)
 
 
 def _require_operator(by: User | None) -> None:

@@ -26,5 +26,13 @@ class RateLimit(models.Model):
         ]
 
     def __str__(self) -> str:
-        whom = f"the {self.scope} {self.subject}" if self.subject else f"each {self.scope}"
-        return f"{self.requests:,} {self.methods} requests in {self.seconds:,} s for {whom}"
+        return f"{self.rate} for {self.whom}"
+
+    @property
+    def rate(self) -> str:
+        noun = "request" if self.requests == 1 else "requests"
+        return f"{self.requests:,} {self.methods} {noun} in {self.seconds:,} s"
+
+    @property
+    def whom(self) -> str:
+        return f"the {self.scope} {self.subject}" if self.subject else f"each {self.scope}"

@@ -1,7 +1,9 @@
 """Rates: a backstop that each process keeps by itself, and the limits that operators set."""
 
+import threading
 import time
 from collections.abc import Iterator
+from importlib import import_module
 
 from django.conf import settings
 
@@ -15,14 +17,18 @@ Scope = RateLimit.Scope
 
 # By scope, subject and methods, as of the last `load`.
 configured: dict[tuple[str, str, str], list[RateLimit]] = {}
+_loading = threading.Lock()
 
 
 def load() -> None:
     global configured
     found: dict[tuple[str, str, str], list[RateLimit]] = {}
-    for limit in RateLimit.objects.order_by("seconds"):
-        found.setdefault((limit.scope, limit.subject, limit.methods), []).append(limit)
-    configured = found
+    with _loading:
+        for limit in RateLimit.objects.order_by("seconds"):
+            found.setdefault((limit.scope, limit.subject, limit.methods), []).append(limit)
+        if found:  # Here, so that the event loop does not stop for it.
+            import_module("apps.limits.windows")
+        configured = found
 
 
 class Backstop:
@@ -39,6 +45,9 @@ class Backstop:
         count = self._counts[caller.user_id] = self._counts.get(caller.user_id, 0) + 1
         if count > self._allowed:
             raise too_many(f"{self._allowed:,} requests a minute for each caller", self._ends - now)
+
+    def refund(self, caller: Caller) -> None:
+        self._counts[caller.user_id] = max(0, self._counts.get(caller.user_id, 0) - 1)
 
 
 async def charge(caller: Caller, methods: str, tool: str) -> None:

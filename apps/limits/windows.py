@@ -1,6 +1,5 @@
 """Moving windows: shared through Redis where there is one, and kept here while it is away."""
 
-import logging
 from functools import cache
 from typing import Any, cast
 
@@ -17,8 +16,6 @@ from apps.events.breaker import PATIENCE, Breaker
 from apps.limits.models import RateLimit
 
 CONNECTIONS = 32
-
-logger = logging.getLogger("mcpplatform.limits")
 
 
 class Windows:

@@ -134,10 +134,10 @@ def of_toolset(name: str) -> Lane:
     return _by_toolset.get(name) or _by_toolset.setdefault(name, Lane(name, settings.MCP_THREADS))
 
 
-async def query(function: Callable[..., R], *args: Any) -> R:
+async def query(function: Callable[..., R], *args: Any, lane: Lane = platform) -> R:
     """Do the platform's own short database work, and give up on a database that hangs."""
     try:
         async with asyncio.timeout(DATABASE_PATIENCE):
-            return await platform.run(function, *args)
+            return await lane.run(function, *args)
     except TimeoutError:
         raise unavailable("The database is not answering.") from None
