@@ -5,6 +5,7 @@ import json
 import queue
 import socket
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.support.wire import TIMEOUT, messages
 
 REVISIONS = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"]
 EVERYTHING = {"elicitation": {}, "sampling": {}, "roots": {}}
+PAUSE = 0.2
 CROWD = [f"user{number}" for number in range(20)]
 
 _PREPARE = f"""
@@ -82,7 +84,7 @@ class Office(Site):
     def allow_sse(self):
         self.rule("http_sse", "allow")
         for web in self.webs:
-            wait_until(lambda each=web: self.sse_status(each) == 200, "the rule")
+            eventually(lambda each=web: self.sse_status(each) == 200, "the rule")
 
     def sse_status(self, web, user="ann"):
         with Events(web, "GET", "/sse", bearer(self.keys[user])) as events:
@@ -101,6 +103,11 @@ def office_of(request, *more):
         office.open(*more)
         yield office
         assert "Traceback" not in office.logs()
+
+
+def eventually(condition, what, timeout=START_TIMEOUT):
+    """`wait_until`, with a pause for a condition that costs the server a request."""
+    wait_until(lambda: condition() or time.sleep(PAUSE), what, timeout)
 
 
 def bearer(key):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.legacy.kit import call, message, notification
-from tests.support.services import wait_until
+from tests.legacy.kit import call, eventually, message, notification
 from tests.support.site import RUN, STATUS, YES, accept, text
 
 ALSO_RUNNING = ["worker"]
@@ -22,7 +21,7 @@ def converse(client, body, *answers):
 
 def outcome(client, run):
     replies = []
-    wait_until(
+    eventually(
         lambda: (
             replies.append(client.call("platform_result", run=run))
             or STATUS not in replies[-1]["result"]["_meta"]
@@ -174,7 +173,7 @@ def test_cancelling_a_call_withdraws_its_question(office):
         client.post(notification("cancelled", requestId=body["id"]))
         assert response.next() is None
     path = f"runs/{run_of(question)}/"
-    wait_until(lambda: office.api(path).json()["status"] == "cancelled", "the cancellation")
+    eventually(lambda: office.api(path).json()["status"] == "cancelled", "the cancellation")
     client.answer(question, YES)
     assert (office.api(path).json()["status"], office.ledger.count("withdrawn")) == ("cancelled", 0)
 

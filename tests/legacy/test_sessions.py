@@ -4,8 +4,16 @@ import secrets
 
 import pytest
 
-from tests.legacy.kit import REVISIONS, Sse, bearer, call, greeting, message, notification
-from tests.support.services import wait_until
+from tests.legacy.kit import (
+    REVISIONS,
+    Sse,
+    bearer,
+    call,
+    eventually,
+    greeting,
+    message,
+    notification,
+)
 from tests.support.site import YES, text
 from tests.support.wire import messages
 
@@ -71,7 +79,7 @@ def test_the_log_level_holds_for_the_session_on_every_instance(office):
     client, bystander = office.old(), office.old()
     assert logged(client) == ["info", "error"]
     assert client.request("logging/setLevel", level="error")["result"] == {}
-    wait_until(lambda: logged(client) == logged(client) == ["error"], "the level")
+    eventually(lambda: logged(client) == logged(client) == ["error"], "the level")
     assert logged(bystander) == ["info", "error"]
     assert client.request("logging/setLevel", level="loud")["error"]["code"] == -32602
 
@@ -142,7 +150,7 @@ def test_a_cancelled_write_finishes_its_step_and_starts_no_other(office):
         client.post(notification("cancelled", requestId=body["id"]))
         assert response.next() is None
     office.ledger.open("halted")
-    wait_until(
+    eventually(
         lambda: office.api("runs/", tool="two_steps", status="waiting").json()["results"], "it"
     )
     assert office.ledger.count("halted-second") == 0

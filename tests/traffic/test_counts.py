@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.legacy.kit import REVISIONS, Old, Sse, call, greeting, http, message
-from tests.support.services import wait_until
+from tests.legacy.kit import REVISIONS, Old, Sse, call, eventually, greeting, http, message
 from tests.support.site import RUN, YES, accept
 from tests.support.wire import Wire
 
@@ -25,7 +24,7 @@ def totals(office, by, user="root", **filters):
 
 def expect(office, wanted, by, **filters):
     with suppress(TimeoutError):
-        wait_until(lambda: totals(office, by, **filters) == wanted, "a flush", FLUSHED_WITHIN)
+        eventually(lambda: totals(office, by, **filters) == wanted, "a flush", FLUSHED_WITHIN)
     assert totals(office, by, **filters) == wanted
 
 

@@ -5,8 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.legacy.kit import CROWD, REVISIONS, Old, Sse, call, greeting, message
-from tests.support.services import wait_until
+from tests.legacy.kit import CROWD, REVISIONS, Old, Sse, call, eventually, greeting, message
 from tests.support.wire import Wire, messages
 
 LATEST, JUNE = "2026-07-28", "2025-06-18"
@@ -30,7 +29,7 @@ def rule(office):
         office.rule(subject, mode, **settings)
         year = str(next(_years))
         office.rule(MARKER, "warn", sunset=f"{year}-01-01T00:00:00Z")
-        wait_until(lambda: has_marker(year), "the rule")
+        eventually(lambda: has_marker(year), "the rule")
 
     yield change
     for subject in changed:
@@ -84,7 +83,7 @@ def test_a_percentage_refuses_the_same_callers_everywhere_as_the_preview_said(of
         return {row["caller"] for row in rows} & set(CROWD)
 
     assert refused() == set()
-    wait_until(lambda: previewed(100) == set(CROWD), "a flush")
+    eventually(lambda: previewed(100) == set(CROWD), "a flush")
     assert office.api(f"traffic/rules/{JUNE}/").json()["mode"] == "allow"
     few, many = previewed(25), previewed(70)
     assert set() < few < many < set(CROWD)
@@ -106,7 +105,7 @@ def test_a_window_opens_and_closes_by_itself(office, rule):
         assert stream.next(timeout=10) is None
     assert not greets(office)
     window(-600, 1.5)
-    wait_until(lambda: greets(office), "the window's end")
+    eventually(lambda: greets(office), "the window's end")
 
 
 def test_the_canary_tells_those_held_back_what_they_can_use(office, rule):
