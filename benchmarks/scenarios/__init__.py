@@ -1,6 +1,7 @@
 """One module for each scenario, with its targets."""
 
 from benchmarks.scenarios import (
+    console,
     idle,
     journal,
     old_clients,
@@ -20,4 +21,5 @@ SCENARIOS = {
     "streams": streams.run,
     "old-clients": old_clients.run,
     "telemetry": telemetry.run,
+    "console": console.run,
 }

@@ -61,8 +61,9 @@ class Client:
 def make(address: str) -> None:
     try:
         if not User.objects.filter(username=NEW_CALLER).exists():
-            _ship(Client(address, NEW_CALLER, versions.LATEST))
+            client = Client(address, NEW_CALLER, versions.LATEST)
             _look_things_up(Client(address, OLD_CALLER, OLD_REVISION))
+            _ship(client)
     except OSError:
         pass  # The demo was stopped.
     finally:

@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.demo.running import YES, Demo, outcome
 from tests.support.deployment import Deployment
+from tests.support.services import wait_until
 from tests.support.wire import TIMEOUT, messages, text_of
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -127,7 +128,7 @@ def test_on_a_phone_an_approver_rejects_one_call_and_settles_another(demo):
             assert "Too dear" in (await outcome(client, express)).content[0].text
 
             await page.goto(f"{demo.console}runs/?status=in_doubt")
-            await page.get_by_role("link", name="shipping_send").click()
+            await page.get_by_role("link", name="shipping_send").first.click()
             await page.get_by_label("It happened:").check()
             await page.get_by_label("Result as JSON").fill('"TRK-1"')
             assert await fits(page)
@@ -183,3 +184,35 @@ def test_an_old_clients_user_confirms_by_link_and_the_inbox_refreshes_around_a_r
 
     asyncio.run(story())
     old.close()
+
+
+def test_an_operator_previews_a_retirement_applies_it_and_undoes_it(demo):
+    hello = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "old", "version": "1"},
+    }
+    request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+
+    def is_served():
+        headers = demo.server["headers"]
+        reply = httpx.post(demo.server["url"], json=request, headers=headers, trust_env=False)
+        return reply.json().get("result", {}).get("protocolVersion") == "2025-06-18"
+
+    async def story():
+        async with console(demo) as page:
+            await page.get_by_role("link", name="Deprecated traffic").first.click()
+            await page.get_by_role("link", name=re.compile("^Revision 2025-06-18")).click()
+            await page.locator("[name=mode]").select_option("refuse")
+            await page.get_by_role("button", name="Preview").click()
+            await expect(page.get_by_text("help-desk", exact=True)).to_be_visible()
+            assert is_served()
+            await page.get_by_role("button", name="Apply").click()
+            wait_until(lambda: not is_served(), "the refusal")
+            await page.get_by_role("button", name="Undo last change").click()
+            wait_until(is_served, "the way back")
+
+            await page.goto(demo.console.replace("admin/", "api/v1/reference/"))
+            await expect(page.get_by_text("Authorize")).to_be_visible()
+
+    asyncio.run(story())

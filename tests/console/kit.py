@@ -5,6 +5,7 @@ import re
 from datetime import timedelta
 
 import pytest
+from django.core.signals import request_finished
 from django.test import Client
 from pydantic import BaseModel, SecretStr
 
@@ -65,6 +66,15 @@ def shop(done):
     @tools.tool(read_only=True)
     def peek() -> str:
         raise KeyError("direct-cause")
+
+    @tools.tool(read_only=True)
+    async def look() -> str:
+        return "seen"
+
+    @tools.tool(confirm="Tip {amount}?")
+    def tip(amount: int) -> str:
+        done.append(amount)
+        return f"tipped {amount}"
 
     return tools
 
@@ -138,4 +148,9 @@ class Office:
 
 @pytest.fixture
 def office(mcp):
-    return Office(mcp)
+    from mcpplatform.asgi import _close_connection
+
+    # These requests share a thread, so they can share its connection, which halves their cost.
+    request_finished.disconnect(_close_connection)
+    yield Office(mcp)
+    request_finished.connect(_close_connection)

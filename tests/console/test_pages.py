@@ -144,8 +144,8 @@ def test_a_long_list_is_paged(office):
     for number in range(60):
         audit.record("note", f"subject-{number}-", by=None, team="legal")
     first, second = (office.page("outsider", f"audit/?q=note&p={page}") for page in (1, 2))
-    assert ("subject-59-" in first, "subject-0-" in first, "Older" in first) == (True, False, True)
-    assert ("subject-0-" in second, "Older" in second) == (True, False)
+    assert ("subject-59-" in first, "subject-0-" in first, ">Next<" in first) == (True, False, True)
+    assert ("subject-0-" in second, ">Next<" in second) == (True, False)
 
 
 def test_odd_addresses_and_queries_never_give_a_500(office):

@@ -13,7 +13,7 @@ YES = ElicitResult(action="accept", content={"confirm": True})
 
 
 class Demo:
-    def __init__(self, deployment, **env):
+    def __init__(self, deployment, is_new=True, **env):
         # Its output is a file here, so it is buffered unless the demo itself flushes.
         self.process = deployment.start("demo", "--port", "0", env={"PYTHONUNBUFFERED": "", **env})
         self.process.wait_for(lambda: "The tools are in" in self.process.log, "the welcome")
@@ -24,6 +24,8 @@ class Demo:
         )
         configuration = json.loads(re.search(r"^\{.*^\}", output, re.M | re.S)[0])
         self.server = configuration["mcpServers"]["mcpplatform"]
+        if is_new:  # The last call of the sample history is the one that ends in doubt.
+            self.process.wait_for(lambda: "hung up" in self.process.log, "the sample history")
         self.tour = re.search(r"^  (.* -m mcpplatform\.demo\.tour .*)$", output, re.M)[1]
 
     @asynccontextmanager

@@ -9,6 +9,7 @@ from mcp.types import ElicitResult
 
 from tests.demo.running import Demo, outcome
 from tests.support.deployment import Deployment, Process
+from tests.support.services import wait_until
 from tests.support.wire import Wire
 
 pytestmark = pytest.mark.once
@@ -44,6 +45,16 @@ def approve_what_waits(demo):
     with signed_in(demo) as http:
         [page] = re.findall(r"approvals/apr_\w+/", http.get("approvals/?status=pending").text)
         assert post(http, f"{page}approve/").status_code == 302
+
+
+def test_the_sample_history_comes_from_real_calls_and_pays_no_refund(demo):
+    with signed_in(demo) as http:
+        assert http.get("runs/?q=shipping_send").text.count("warehouse-bot") == 4
+        assert "pack-Oslo" in http.get("idempotency/?with=replays").text
+        assert "Nothing needs you" not in http.get("").text
+        wait_until(lambda: "help-desk" in http.get("traffic/2025-06-18/").text, "the counts")
+    with Wire(demo.server["url"], demo.key) as wire:
+        assert wire.call("billing_list_refunds")["result"]["structuredContent"] == {"refunds": []}
 
 
 def test_the_printed_tour_ends_with_one_refund_without_a_browser(deployment, demo):
@@ -97,7 +108,7 @@ def test_the_demo_refuses_a_data_folder_that_has_real_users():
 
 def test_running_it_again_keeps_the_key_and_makes_a_new_password(deployment, demo):
     demo.process.stop()  # So this test comes last.
-    again = Demo(deployment)
+    again = Demo(deployment, is_new=False)
     assert (again.key, again.password != demo.password) == (demo.key, True)
     with Wire(again.server["url"], demo.key) as wire:
         assert "refunds" in wire.call("billing_list_refunds")["result"]["structuredContent"]
