@@ -31,7 +31,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
     if not request.user.is_active:
         return redirect_to_login(request.get_full_path())
     given = parameters.only(request.GET, *_PARAMETERS)
-    documents.load(given.get("client_id", ""), cast(User, request.user))
+    documents.load(given.get("client_id", ""), request.user)
     try:
         _, checked = server.authorization.validate_authorization_request(f"?{urlencode(given)}")
     except oauth2.FatalClientError as error:

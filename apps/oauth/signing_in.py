@@ -31,7 +31,7 @@ _NEXT = "oauth_next"
 _ENDPOINTS = ("authorization_endpoint", "token_endpoint")
 
 
-class _Provider(DjangoOAuth2App):  # type: ignore[misc]
+class _Provider(DjangoOAuth2App):
     """Takes its configuration and keys from the guarded cache, instead of fetching them itself."""
 
     def __init__(self, issuer: Issuer) -> None:
