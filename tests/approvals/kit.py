@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from mcpplatform import Approval, Ask, Confirm, Handle, Toolset, Workflow
-from tests.console.kit import Cart, Login, Office, shop
+from tests.console.kit import Cart, Login, shop
 from tests.support.services import HOST
 
 
@@ -34,7 +34,7 @@ def bank(done):
         return "wired"
 
     @tools.tool(read_only=True)
-    async def look(
+    async def survey(
         amount: Decimal | None = None,
         rate: float = 0,
         count: int = 0,
@@ -86,10 +86,9 @@ def bank(done):
 
 
 @pytest.fixture
-def office(mcp):
-    office = Office(mcp)
-    office.mcp.serve(shop(office.done), bank(office.done))
-    return office
+def office(plain_office):
+    plain_office.mcp.serve(shop(plain_office.done), bank(plain_office.done))
+    return plain_office
 
 
 def add_policy(office, tool, *conditions, **terms):

@@ -1,9 +1,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from apps.authoring.errors import DefinitionError
+from mcpplatform import Approval, Toolset, Workflow
 from tests.approvals.kit import actions
 
 
@@ -152,3 +155,17 @@ def test_the_inbox_takes_as_many_queries_for_many_rows_as_for_one(office):
             )
 
     assert queries(1) == queries(6)
+
+
+def test_a_quorum_of_nobody_is_refused(mcp):
+    tools = Toolset("odd", team="sales", prefix="")
+
+    @tools.tool
+    def close(flow: Workflow) -> None:
+        flow.approval("sign-off", "Close?", quorum=0)
+
+    assert "quorum must be" in mcp.serve(tools).client().call("close").text
+    tools = Toolset("odder", team="sales")
+    tools.tool(lambda: None, name="pay", approval=Approval(quorum=0))
+    with pytest.raises(DefinitionError, match="quorum must be"):
+        mcp.serve(tools)

@@ -46,26 +46,26 @@ def remove(office, policy):
 
 def test_conditions_compare_exactly_and_stop_what_they_cannot_evaluate(office):
     for condition, stopped, free in CONDITIONS:
-        policy = add_policy(office, "look", condition)
+        policy = add_policy(office, "survey", condition)
         for arguments in stopped:
-            call = office.agent.call("look", **arguments)
+            call = office.agent.call("survey", **arguments)
             assert call.pending, (condition, arguments)
         for arguments in free:
-            assert office.agent.call("look", **arguments).text == "seen", (condition, arguments)
+            assert office.agent.call("survey", **arguments).text == "seen", (condition, arguments)
         remove(office, policy)
 
 
 def test_every_condition_must_hold_unless_one_cannot_be_evaluated(office):
-    add_policy(office, "look", ("to", "eq", "Ada"), ("amount", "gt", 5))
+    add_policy(office, "survey", ("to", "eq", "Ada"), ("amount", "gt", 5))
     calls = [{"to": "Ada", "amount": 6}, {"to": "Bo", "amount": 6}, {"to": "Bo"}]
-    assert [office.agent.call("look", **each).pending for each in calls] == [True, False, True]
+    assert [office.agent.call("survey", **each).pending for each in calls] == [True, False, True]
 
 
 def test_a_read_has_a_run_only_when_a_policy_stops_it(office):
-    add_policy(office, "look", ("count", "gt", 5), team="finance", expires_hours=2)
-    assert office.agent.call("look", count=5).value == "seen"
+    add_policy(office, "survey", ("count", "gt", 5), team="finance", expires_hours=2)
+    assert office.agent.call("survey", count=5).value == "seen"
     assert not Run.objects.exists()
-    call = office.agent.call("look", count=6)
+    call = office.agent.call("survey", count=6)
     approval = office.mcp.approval(call)
     assert round((approval.expires_at - approval.created_at) / timedelta(hours=1)) == 2
     office.mcp.approve(call, by="finance")
@@ -73,13 +73,13 @@ def test_a_read_has_a_run_only_when_a_policy_stops_it(office):
 
 
 def test_a_policy_that_another_process_added_takes_effect_here(office):
-    Policy.objects.create(tool="look", owner="sales", team="sales", expires=timedelta(hours=1))
-    wait_until(lambda: office.agent.call("look").pending, "the policy")
+    Policy.objects.create(tool="survey", owner="sales", team="sales", expires=timedelta(hours=1))
+    wait_until(lambda: office.agent.call("survey").pending, "the policy")
     assert Run.objects.count() == 1
 
 
 def test_a_process_that_has_not_read_the_policies_lets_nothing_through(office):
-    for tool in ("look", "wire"):
+    for tool in ("survey", "wire"):
         Policy.objects.create(tool=tool, owner="sales", team="sales", expires=timedelta(hours=1))
         in_force.forget()
         assert office.agent.call(tool).pending
@@ -154,14 +154,14 @@ def test_a_policy_that_could_not_work_is_refused_with_the_cause(office):
         ({"qourum": 2}, "no such field"),
         ({"tool": "platform_result"}, "no tool"),
     ]:
-        response = api.post("policies/", **{"tool": "look", **fields})
+        response = api.post("policies/", **{"tool": "survey", **fields})
         assert response.status_code in (400, 403, 409) and cause in response.json()["detail"]
     assert api.ids("policies/") == []
 
 
 def test_the_console_adds_a_policy_and_keeps_what_was_typed_when_it_cannot(office):
     browser = office.console("admin")
-    form = {"tool": "look", "quorum": 3, "expires_hours": 1, "note": "<b>audit</b>"}
+    form = {"tool": "survey", "quorum": 3, "expires_hours": 1, "note": "<b>audit</b>"}
     form |= {"path": ["to", "", ""], "op": ["in", "gt", "gt"], "value": ["Ada, Bo", "", "7"]}
     refused = browser.post("/admin/policies/new/", form)
     assert refused.status_code == 409 and 'value="Ada, Bo"' in refused.text
@@ -169,5 +169,5 @@ def test_the_console_adds_a_policy_and_keeps_what_was_typed_when_it_cannot(offic
     page = browser.post("/admin/policies/new/", form, follow=True).text
     assert "to is one of Ada, Bo and count is more than 7" in page
     assert "fewer approvers" in page and "<b>audit" not in page
-    approval = office.mcp.approval(office.agent.call("look", to="Bo", count=8))
+    approval = office.mcp.approval(office.agent.call("survey", to="Bo", count=8))
     assert "0 of 3 approvals" in office.page("approver", f"approvals/{approval.id}/")

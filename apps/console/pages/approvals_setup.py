@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from django.contrib import messages
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_http_methods
 
@@ -45,6 +44,5 @@ class SetupSection(Section):
             except (InvalidChange, NotAllowed) as refusal:
                 messages.error(request, str(refusal))
                 status = 403 if isinstance(refusal, NotAllowed) else 409
-        context = {**self.admin_site.each_context(request), "title": self.new_title}
-        context |= {"may_add": may_add, **(self.form_context(request) if may_add else {})}
-        return TemplateResponse(request, f"console/{self.slug}_new.html", context, status=status)
+        context = {"title": self.new_title, **(self.form_context(request) if may_add else {})}
+        return self.show(request, f"{self.slug}_new", context, status)

@@ -7,8 +7,7 @@ from django.contrib.auth.models import User
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import URLPattern, path, reverse
-from django.views.decorators.http import require_POST
+from django.urls import reverse
 
 from apps.access.models import Team
 from apps.approvals import channels
@@ -29,7 +28,7 @@ class Notifications(SetupSection):
     slug, title, icon = "notifications", "Notifications", "notifications"
     new_title = "Add a channel"
     when_empty = "Add a mailbox, a Slack channel or a webhook, and a team hears when it is asked."
-    row_actions = ("test",)
+    row_actions = ("test", "remove")
     list_display = ["destination", "kind", "team", "latest"]
     ordering = ["-created_at"]
     search_fields = ["label"]
@@ -45,13 +44,6 @@ class Notifications(SetupSection):
     def is_listed(self, user: User) -> bool:
         return self.may_add(user)
 
-    def get_urls(self) -> list[URLPattern]:
-        view = self.admin_site.admin_view(require_POST(self._remove))
-        return [
-            path("<slug:object_id>/remove/", view, name=self._route("remove")),
-            *super().get_urls(),
-        ]
-
     def page_context(self, row: Channel, user: User) -> dict[str, Any]:
         return {"title": "Channel", "channel": row, "deliveries": channels.latest_deliveries(row)}
 
@@ -66,16 +58,15 @@ class Notifications(SetupSection):
         if channel.kind != Channel.Kind.WEBHOOK:
             return redirect(page_of(channel))
         # In this response alone: a message or a session would keep a copy of it.
-        response: Any = self._page(request, channel.id)
-        response.context_data["secret"] = secret
-        return response  # type: ignore[no-any-return]
+        context = self.page_context(channel, viewer(request)) | {"secret": secret}
+        return self.show(request, "notifications_page", context)
 
     def test(self, request: HttpRequest, row: Channel) -> str:
         channels.send_test(row, by=viewer(request))
         return "A test is on its way."
 
-    def _remove(self, request: HttpRequest, object_id: str) -> HttpResponse:
-        channels.remove(self._find(request, object_id), by=viewer(request))
+    def remove(self, request: HttpRequest, row: Channel) -> HttpResponse:
+        channels.remove(row, by=viewer(request))
         messages.success(request, "Removed.")
         return redirect(reverse(f"admin:{self._route('changelist')}"))
 
