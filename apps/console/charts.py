@@ -3,7 +3,7 @@
 from datetime import date, timedelta
 from typing import NamedTuple
 
-from django.db.models import Q, QuerySet, Sum
+from django.db.models import QuerySet, Sum
 
 from apps.protocol import versions
 from apps.runtime import clock
@@ -32,13 +32,12 @@ def of(buckets: QuerySet[Bucket], span: timedelta) -> Chart:
     first = reports.since(span)
     counts = {first.date() + timedelta(days=n): [0, 0] for n in range(span.days + 1)}
     # Grouped by the stored hour or day: truncating each row's time costs more than all the rest.
-    starts = buckets.filter(start__range=(first, clock.now())).values_list("start")
-    for start, new, old in starts.annotate(
-        new=Sum("count", filter=Q(protocol_version=versions.LATEST), default=0),
-        old=Sum("count", filter=Q(protocol_version__in=versions.OLD), default=0),
+    starts = buckets.filter(start__range=(first, clock.now()))
+    for start, revision, count in starts.values_list("start", "protocol_version").annotate(
+        total=Sum("count")
     ):
-        totals = counts.setdefault(start.date(), [0, 0])
-        totals[:] = totals[0] + new, totals[1] + old
+        if revision in signals.REVISIONS:
+            counts.setdefault(start.date(), [0, 0])[revision != versions.LATEST] += count
     days = [Day(day, *totals) for day, totals in counts.items()]
     sizes = [day.new + day.old for day in days]
     return Chart(days, max(sizes), sum(day.old for day in days), sum(sizes))

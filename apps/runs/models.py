@@ -94,7 +94,7 @@ class Run(models.Model):
             ),
             # Written once, as a run ends. A resource's URI can be too long for an index.
             models.Index(
-                fields=["name"],
+                fields=["name", "user"],
                 name="mcp_runs_by_tool",
                 condition=models.Q(finished_at__isnull=False, method="tools/call"),
             ),

@@ -1,5 +1,7 @@
 """Finding runs among millions. Each kind of term is resolved first, to what an index holds."""
 
+from copy import copy
+
 from django.contrib.auth.models import User
 from django.db.models import Q
 
@@ -10,6 +12,7 @@ from apps.runs.models import Fault, IdempotencyKey, Run
 from apps.runs.states import FINISHED, Status
 
 MOST_BY_KEY = 1000
+_FEW = 2000
 _UNFINISHED = [status for status in Status if status not in FINISHED]
 
 
@@ -32,7 +35,7 @@ def keys_matching(term: str, viewer: User) -> Q:
     """By the key's text if any has it, and otherwise by its run."""
     if runs := _by_key(term, viewer):
         return Q(text=term, run__in=runs)
-    return Q(run__in=Run.objects.filter(matching(term, viewer)))
+    return _of_its_run(matching(term, viewer))
 
 
 def of_caller(username: str) -> Q:
@@ -50,7 +53,30 @@ def of_tools(names: list[str], viewer: User) -> Q:
     teams, catalog = people.teams_of(viewer, deciding=True), registry.current()
     tools = filter(None, (catalog.find(CALL_TOOL, name, None) for name in names))
     foreign = {tool.name for tool in tools if tool.toolset.team not in teams}
-    return _named(sorted({*names} - foreign)) | (_named(sorted(foreign)) & Q(user=viewer))
+    return _named(sorted({*names} - foreign)) | _own(sorted(foreign), viewer)
+
+
+def _of_its_run(condition: Q) -> Q:
+    """The same condition, for a key. A subquery would join the runs a second time."""
+    related = copy(condition)
+    related.children = [
+        _of_its_run(child) if isinstance(child, Q) else (f"run__{child[0]}", child[1])  # type: ignore[index]
+        for child in condition.children
+    ]
+    return related
+
+
+def _own(names: list[str], viewer: User) -> Q:
+    """The database assumes that a busy caller uses every tool, and would read all runs to see."""
+    own = Q(method=CALL_TOOL, name__in=names, user=viewer)
+    finished = Run.objects.filter(own, finished_at__isnull=False)
+    if finished.count() > _FEW:
+        return own
+    unfinished = Run.objects.filter(own, status__in=_UNFINISHED)
+    # The unfinished first, so that none is missed by finishing in between.
+    return Q(
+        id__in=[*unfinished.values_list("id", flat=True), *finished.values_list("id", flat=True)]
+    )
 
 
 def _named(names: list[str]) -> Q:

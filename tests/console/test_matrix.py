@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import pytest
 from django.db import connection, transaction
-from django.test.utils import CaptureQueriesContext
+from django.test.utils import CaptureQueriesContext, override_settings
 from django.urls import get_resolver, reverse
 
+from tests.approvals.kit import Hook, listening
 from tests.support.services import wait_until
 
 ROOT = {"root"}
@@ -92,12 +93,12 @@ BODIES = {
     "remove": {"name": "teammate"},
     **{action: {"mode": "refuse"} for action in ("preview", "apply", "change")},
     "policy": {"tool": "pay", "quorum": 1, "expires_hours": 1},
-    "channel": {"team": "sales", "kind": "webhook", "address": "https://hooks.invalid/new"},
+    "channel": {"team": "sales", "kind": "email", "address": "sales@example.com"},
     "limit": {"scope": "team", "methods": "call", "requests": 100_000, "seconds": 1},
     "team": {"name": "new"},
     "person": {"name": "new"},
     "key": {"scopes": ["api"]},
-    "client": {"name": "new", "redirect_uris": "https://app.invalid/back"},
+    "client": {"name": "new", "redirect_uris": "http://127.0.0.1/back"},
 }
 
 
@@ -124,7 +125,14 @@ def routes_of(resource):
 
 
 @pytest.fixture
-def rows(office):
+def hook():
+    """Where every notification of these tests would go."""
+    with listening(Hook) as hook, override_settings(MCP_EMAIL_URL=f"smtp://{hook.address}"):
+        yield hook
+
+
+@pytest.fixture
+def rows(office, hook):
     """For each resource, its row's id: by action or way in, where they differ."""
     from oauth2_provider.models import Application
 
@@ -154,7 +162,7 @@ def rows(office):
         "approval": approval,
         "confirmation": Confirmation.objects.get().id,
         "policy": policies.add("tip", by=root).id,
-        "channel": channels.add("sales", "webhook", "https://hooks.invalid/", by=root)[0].id,
+        "channel": channels.add("sales", "webhook", f"http://{hook.address}/", by=root)[0].id,
         "run": {"": call.run_id, "settle": doubt.run_id},
         "idempotency": IdempotencyKey.objects.get(run=call.run_id).slot,
         "workspace": office.agent.call("open_cart", item="teapot").value,

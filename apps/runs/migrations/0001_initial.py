@@ -234,7 +234,7 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(
                 condition=models.Q(("finished_at__isnull", False), ("method", "tools/call")),
-                fields=["name"],
+                fields=["name", "user"],
                 name="mcp_runs_by_tool",
             ),
         ),
