@@ -43,8 +43,14 @@ def of_caller(username: str) -> Q:
 
 
 def of_team(team: str, viewer: User) -> Q:
-    # Saying whose they must be keeps the database from reading all of another team's runs.
-    return Q(team=team) if people.decides_for(viewer, team) else Q(team=team, user=viewer)
+    if viewer.is_superuser or team in people.teams_of(viewer, deciding=True):
+        return Q(team=team)
+    own = Q(team=team, user=viewer)
+    if team in people.teams_of(viewer):
+        return own
+    # As in `_own`: a busy caller may have no runs at all in a team that is not theirs.
+    runs = Run.objects.filter(own)
+    return own if runs.count() > _FEW else Q(id__in=list(runs.values_list("id", flat=True)))
 
 
 def of_tools(names: list[str], viewer: User) -> Q:

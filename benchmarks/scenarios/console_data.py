@@ -21,7 +21,8 @@ SELECT n, at, person, team, 'kit' || team || '_tool' || floor(4 * random() ^ 2) 
     'run_' || lpad(to_hex((extract(epoch FROM at) * 1000)::bigint), 11, '0')
         || left(md5(n::text), 25) AS id,
     CASE WHEN n % 20011 = 0 THEN 'in_doubt' WHEN n % 5000 = 0 THEN 'waiting'
-        WHEN n % 53 = 0 THEN 'failed' WHEN n % 997 = 0 THEN 'cancelled' ELSE 'completed' END AS status
+        WHEN n % 53 = 0 THEN 'failed' WHEN n % 997 = 0 THEN 'cancelled'
+        ELSE 'completed' END AS status
 FROM (
     SELECT *, (person + CASE WHEN random() < 0.1 THEN 1 ELSE 0 END) % {TEAMS} AS team
     FROM (

@@ -45,7 +45,9 @@ RESOURCES = {
     ),
     "run": Resource("mcp_runs_run", "run", CONCERNED, {"cancel": CONCERNED, "settle": DECIDERS}),
     "idempotency": Resource("mcp_runs_idempotencykey", "idempotency", CONCERNED),
-    "workspace": Resource("mcp_workspaces_workspace", "workspace", CONCERNED, {"revoke": CONCERNED}),
+    "workspace": Resource(
+        "mcp_workspaces_workspace", "workspace", CONCERNED, {"revoke": CONCERNED}
+    ),
     "error": Resource("mcp_runs_fault", "error", DECIDERS),
     "audit": Resource("mcp_access_auditevent", "audit", DECIDERS),
     "tool": Resource(
@@ -66,7 +68,8 @@ RESOURCES = {
         {"disable": ADMINS, "enable": ROOT, "reset_password": ROOT}, ROOT,
     ),
     "key": Resource(
-        "mcp_access_key", "key", {"requester", *ADMINS}, {"revoke": {"requester", *ADMINS}}, EVERYONE
+        "mcp_access_key", "key", {"requester", *ADMINS},
+        {"revoke": {"requester", *ADMINS}}, EVERYONE,
     ),
     "consent": Resource(
         "mcp_tokens_consent", None, {"requester", *ROOT}, {"revoke": {"requester", *ROOT}}
