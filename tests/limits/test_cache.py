@@ -36,6 +36,17 @@ def tools(client):
     return {tool["name"] for tool in listed} - {"platform_result"}
 
 
+def token(user, app, scope):
+    from apps.access.tokens import clients, issued
+
+    client, _ = clients.Application.objects.get_or_create(
+        client_id=app, defaults={"name": app, "hash_client_secret": False}
+    )
+    secret = issued.new_access_token(None)
+    issued.store_access(secret, client, user, [scope], "http://localhost/mcp")
+    return secret
+
+
 def test_a_read_is_reused_until_it_expires_and_says_how_long_is_left(mcp, shop):
     ann = mcp.serve(stocked(shop)).client()
     first = ann.read("shop://notes/a")
