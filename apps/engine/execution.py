@@ -22,11 +22,10 @@ from apps.runs import transitions
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Entry, Run
 from apps.runs.states import Awaiting, Status
+from apps.runs.sweeping import CALLER_PATIENCE
 from apps.runtime import canonical, clock, connections, loop, sealing
 from apps.workspaces.store import Store
 
-# How long a run that lost its caller between two steps waits for a retry.
-CALLER_PATIENCE = timedelta(hours=24)
 # A missing secret key is the operator's slip, so the run looks again rather than fail.
 KEY_PATIENCE = timedelta(minutes=1)
 # Switching a tool back on wakes its runs. This is for one that was just then going to sleep.

@@ -24,12 +24,15 @@ HEAD_START = 0.25
 # In case the bus loses an event.
 POLL_INTERVAL = 1.0
 
+_OUT_OF_REACH = (ProtocolError, *connections.DATABASE_AWAY)
+
 
 async def call(call: Call) -> JsonObject:
     visit = Visit(call)
     run = await Hold(visit).until_ready()
     if lookup.awaits_delivery(run) and not presenting.as_task(visit, run):
-        await lanes.query(lookup.note_delivery, run)
+        with suppress(*_OUT_OF_REACH):  # The outcome is in hand, and matters more.
+            await lanes.query(lookup.note_delivery, run)
     return presenting.present(visit, run)
 
 
@@ -75,13 +78,15 @@ class Hold:
                 bus.subscribe(self._topic, self._on_event)
             if not visit.run_id:
                 if self._is_overdue(working):
+                    if visit.at_stake:
+                        raise presenting.out_of_reach(visit.at_stake)
                     raise unavailable("This toolset is too busy to start the call.")
             elif run := await self._look_through_outage():
                 # While the job goes on, it may be about to answer the question that it shows.
                 if presenting.is_ready(visit, run) and not (working and run.questions):
                     return run
                 if run.method == CALL_TOOL and self._is_overdue(working):
-                    return await lanes.query(_detach, run.id)
+                    return await _let_go(run)
             left = self._deadline() - time.monotonic()
             await self._pause(min(POLL_INTERVAL, left) if left > 0 else POLL_INTERVAL)
 
@@ -89,16 +94,18 @@ class Hold:
         """None if an outage cut the job short. Its run will be recovered, and so is awaited."""
         try:
             return job.result()
-        except connections.DATABASE_AWAY:
+        except connections.DATABASE_AWAY as error:
             if self._visit.run_id:
                 return None
+            if self._visit.at_stake and connections.leaves_doubt(error):
+                raise presenting.out_of_reach(self._visit.at_stake) from None
             raise
 
     async def _look_through_outage(self) -> Run | None:
         """A 503 invites a retry, so a call that may be taking effect is held for as long as any."""
         try:
             return await lanes.query(self._look)
-        except (ProtocolError, *connections.DATABASE_AWAY):
+        except _OUT_OF_REACH:
             if self._visit.is_poll:
                 raise
             if time.monotonic() < self._deadline():
@@ -136,6 +143,13 @@ class Hold:
         self._link.gone = True
         for execution in keeper.executions_of(self._visit.run_id):
             execution.interrupt()
+
+
+async def _let_go(run: Run) -> Run:
+    try:
+        return await lanes.query(_detach, run.id)
+    except _OUT_OF_REACH:
+        raise presenting.out_of_reach(run.id) from None
 
 
 def _detach(run_id: str) -> Run:

@@ -73,8 +73,9 @@ def _pending(run: Run) -> str:
 
 def out_of_reach(run_id: str) -> ProtocolError:
     message = (
-        "The database went away after the call had begun, so it may have taken effect. "
-        f'{RESULT_TOOL} with {{"run": "{run_id}"}} will give the outcome.'
+        "The database went away after the call had begun, so it may take effect. "
+        f'{RESULT_TOOL} with {{"run": "{run_id}"}} will give the outcome. '
+        "Call again only if that finds no such run."
     )
     return ProtocolError(message, code=INTERNAL_ERROR, data={"run": run_id}, status=503)
 

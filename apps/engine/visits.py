@@ -25,6 +25,7 @@ class Visit:
     call: Call
     digest: str = ""
     run_id: str = ""  # Set once the run is stored and this request's answers are in.
+    at_stake: str = ""  # Before that, the run which a write of this request may set going.
     joined_by: str = ""  # The `KeySource`, if this call repeats an earlier one.
     problems: dict[str, str] = field(default_factory=dict)
     began: datetime = field(default_factory=clock.now)
@@ -75,6 +76,7 @@ def _start_or_join(visit: Visit) -> Run:
     run = _new_run(call, visit.digest)
     keys = idempotency.keys_for(call, run)
     run.guarded = bool(keys)
+    visit.at_stake = run.id
     if key := admission.admit(run, keys):
         visit.joined_by = key.source
         return key.run
@@ -127,7 +129,7 @@ def _answer(visit: Visit) -> Run:
     if run is None:
         raise request_state.invalid()
     if run.awaiting == Awaiting.INPUT:
-        given = call.responses or {}
+        given, visit.at_stake = call.responses or {}, run.id
         receipt = answers.record(run.id, given, seen_round=pointer.round, inline=True)
         run, visit.problems = receipt.run, receipt.problems
         if receipt.accepted or run.awaiting == Awaiting.INPUT:

@@ -1,6 +1,7 @@
 """Starting a run, or finding the one that this call repeats. Unique constraints decide."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
@@ -11,11 +12,12 @@ from apps.access import audit
 from apps.authoring import ToolError
 from apps.limits.quotas import Quota
 from apps.protocol.errors import quote, too_many, unavailable
-from apps.runs import transitions, usage
+from apps.runs import lookup, transitions, usage
 from apps.runs.models import IdempotencyKey, Run
 from apps.runs.states import FINISHED, KeySource, Status
 from apps.runtime import clock, commits, statements
-from apps.runtime.statements import Exists
+from apps.runtime.connections import DATABASE_AWAY
+from apps.runtime.statements import Exists, Statement
 from apps.traffic.signals import Health
 
 # A model that never got the answer is likely to ask again, even much later.
@@ -69,16 +71,27 @@ def count_duplicate(run: Run, how: str) -> None:
 
 
 def _insert(run: Run, keys: Sequence[IdempotencyKey]) -> bool:
+    try:
+        return commits.commit(_insertion(run, keys))
+    except IntegrityError:
+        if keys:
+            return False
+        raise
+    except DATABASE_AWAY:
+        with suppress(*DATABASE_AWAY):
+            if lookup.load(run.id):  # Only the acknowledgement was lost.
+                return True
+        raise
+
+
+def _insertion(run: Run, keys: Sequence[IdempotencyKey]) -> list[Statement]:
     if not keys:
-        return bool(commits.commit([statements.insert(run)]))
+        return [statements.insert(run)]
     first, *others = keys
     won = Exists(IdempotencyKey, {"slot": first.slot, "run_id": run.id})
-    batch = [statements.insert(first, on_conflict=_UNLESS_TAKEN)]
-    batch += [statements.insert(row, only_if=won) for row in (run, *others)]
-    try:
-        return bool(commits.commit(batch))
-    except IntegrityError:
-        return False
+    # The last row decides the verdict, so it is the run: a rival in the group has the same keys.
+    rest = [statements.insert(row, only_if=won) for row in (*others, run)]
+    return [statements.insert(first, on_conflict=_UNLESS_TAKEN), *rest]
 
 
 def _holds(key: IdempotencyKey) -> bool:
@@ -86,7 +99,11 @@ def _holds(key: IdempotencyKey) -> bool:
     if run.finished_at is None:
         return True
     if key.source == KeySource.DEDUPE:
-        return run.took_effect and key.expires_at is not None and now < key.expires_at
+        assert key.expires_at
+        # A run can outlast its window, waiting for an approver, say. Its caller must still find it.
+        unseen = run.delivered_at is None and run.finished_at > key.expires_at
+        overrun = run.finished_at - run.created_at if unseen else timedelta()
+        return run.took_effect and now < key.expires_at + overrun
     if key.source != KeySource.OPEN_RUN:
         return run.started
     if run.delivered_at is None:

@@ -2,12 +2,16 @@
 
 import logging
 from contextlib import suppress
+from datetime import timedelta
 
 from apps.runs import doubt, leases, transitions, usage
 from apps.runs.models import Run
 from apps.runs.states import Awaiting, State, Status
 from apps.runtime import clock
 from apps.traffic.signals import Health
+
+# How long a run that has lost its caller waits for a retry.
+CALLER_PATIENCE = timedelta(hours=24)
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -42,6 +46,10 @@ def _recover(run: Run) -> None:
         cause = "its process stopped"
         transitions.move(run, Status.IN_DOUBT, **doubt.changes(run, step, cause))
         doubt.record(run, step, cause)
+    elif run.epoch == 1 and not (run.started or run.detached):
+        # Its caller has had an error, and may have called again. So it waits to be asked for.
+        due_at = clock.now() + CALLER_PATIENCE
+        transitions.move(run, Status.WAITING, awaiting=Awaiting.CALLER, due_at=due_at)
     else:
         transitions.move(run, Status.QUEUED)
 

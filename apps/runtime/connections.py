@@ -49,6 +49,12 @@ def is_outage(error: BaseException) -> bool:
     return state is None or state.startswith(_PASSING_STATES)
 
 
+def leaves_doubt(error: BaseException) -> bool:
+    """Whether a write that failed this way may have committed. psycopg marks a failed connect."""
+    cause = error.__cause__
+    return not (getattr(cause, "pgconn", None) or getattr(cause, "sqlite_errorname", None))
+
+
 def in_transaction() -> bool:
     """Quicker than asking Django, and makes no connection for a thread that has none."""
     database = _thread.database

@@ -4,12 +4,13 @@ import threading
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
+from unittest import mock
 from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field
 
-from apps.runs import retention
+from apps.runs import admission, retention
 from apps.runs.models import Entry, IdempotencyKey, Run
 from mcpplatform import Approval, AsyncWorkflow, ToolError, Workflow
 from tests.engine import ledger
@@ -188,3 +189,29 @@ def test_only_finished_runs_are_purged_and_in_batches(mcp, shop, client, connect
     mcp.purge()
     for model, column in ((Run, "id"), (Entry, "run"), (IdempotencyKey, "run")):
         assert set(model.objects.values_list(column, flat=True)) == kept
+
+
+def test_calls_with_two_keys_that_share_a_commit_are_one_run(mcp, client, done):
+    request = client.request("pay", amount=5, ref="A1").with_key("k")
+    together, commit = threading.Barrier(8), admission._insert
+
+    def insert_together(*args):
+        together.wait(10)
+        return commit(*args)
+
+    with mock.patch.object(admission, "_insert", insert_together):
+        replies = client.resend(request, together.parties, at_once=True)
+    assert {reply.value for reply in replies} == {1} and done == [5]
+
+
+def test_a_run_that_outlasts_its_dedupe_window_is_still_found(mcp, shop, connect, done):
+    @shop.tool(approval=Approval(), dedupe=timedelta(minutes=5))
+    def wire() -> None:
+        done.append(1)
+
+    client = connect()
+    pending = client.call("wire")
+    mcp.move_clock(hours=1)
+    mcp.approve(pending)
+    assert client.call("wire").run_id == pending.run_id and done == [1]
+    assert client.call("wire").run_id != pending.run_id
