@@ -16,6 +16,7 @@ from mcpplatform.testing.replies import Reply, Request
 __all__ = ["Client", "Reply", "Request"]
 
 PATIENCE = 120.0
+INFO = {"name": "mcpplatform.testing", "version": "1"}
 _CAPABILITIES: dict[str, JsonObject] = {
     "elicitation": {"elicitation": {"form": {}}},
     "sampling": {"sampling": {}},
@@ -25,6 +26,8 @@ _CAPABILITIES: dict[str, JsonObject] = {
 
 
 class Client:
+    version = versions.LATEST
+
     def __init__(self, key: str, supports: Iterable[str], wait: Callable[[], None]) -> None:
         self.key = key
         self.capabilities: JsonObject = {}
@@ -65,30 +68,23 @@ class Client:
     def start(self, request: Request) -> "Future[Reply]":
         """Send without waiting. Cancelling the future drops the connection."""
         params = to_jsonable_python(request.params, by_alias=True, fallback=str)
+        return transport.submit(self._exchange(request, params))
+
+    async def _exchange(self, request: Request, params: JsonObject) -> Reply:
         params["_meta"] = self._meta() | params.get("_meta", {})
         body = {"jsonrpc": "2.0", "id": 1, "method": request.method, "params": params}
         headers = self._headers(request.method, params) | dict(request.headers)
-        posted = transport.post(headers, json.dumps(body).encode())
-        reply: Future[Reply] = Future()
+        return self._reply(request, await transport.Post(headers, body).finish())
 
-        def finish(_: object) -> None:
-            if not reply.set_running_or_notify_cancel():
-                return
-            try:
-                *notifications, last = posted.result()
-                result, error = last.get("result", {}), last.get("error")
-                reply.set_result(Reply(result, error, request, self, notifications))
-            except Exception as failure:
-                reply.set_exception(failure)
-
-        reply.add_done_callback(lambda _: posted.cancel())
-        posted.add_done_callback(finish)
-        return reply
+    def _reply(self, request: Request, messages: list[JsonObject]) -> Reply:
+        *earlier, last = messages
+        notifications = [each for each in earlier if "id" not in each]
+        return Reply(last.get("result", {}), last.get("error"), request, self, notifications)
 
     def _meta(self) -> JsonObject:
         return {
             "io.modelcontextprotocol/protocolVersion": versions.LATEST,
-            "io.modelcontextprotocol/clientInfo": {"name": "mcpplatform.testing", "version": "1"},
+            "io.modelcontextprotocol/clientInfo": INFO,
             "io.modelcontextprotocol/clientCapabilities": self.capabilities,
             "io.modelcontextprotocol/logLevel": "debug",
             "progressToken": 1,
@@ -105,14 +101,16 @@ class Client:
             for key in path:
                 value = value.get(key) if isinstance(value, dict) else None
             mirrored[f"Mcp-Param-{header}"] = value
+        encoded = {name: _encoded(value) for name, value in mirrored.items() if value is not None}
+        return self._common() | {"Mcp-Method": method} | encoded
+
+    def _common(self) -> dict[str, str]:
         return {
             "Host": "localhost",
             "Authorization": f"Bearer {self.key}",
             "Content-Type": "application/json",
             "Accept": "application/json, text/event-stream",
-            "MCP-Protocol-Version": versions.LATEST,
-            "Mcp-Method": method,
-            **{header: _encoded(value) for header, value in mirrored.items() if value is not None},
+            "MCP-Protocol-Version": self.version,
         }
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from apps.authoring import Toolset
 from apps.catalog import loading, registry
 from apps.engine import advance, keeper, settling, sweeper
 from apps.engine.process import Engine
+from apps.protocol import versions
 from apps.runs import sweeping
 from apps.runs.doubt import Verdict
 from apps.runs.models import Run
@@ -28,6 +29,7 @@ from apps.runs.states import Status
 from apps.runtime import clock
 from mcpplatform.testing import crashes, guard, sandbox
 from mcpplatform.testing.client import PATIENCE, Client, Reply
+from mcpplatform.testing.old_client import OldClient
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.005, 0.1
 
@@ -85,11 +87,15 @@ class Harness:
         *,
         teams: Iterable[str] | None = None,
         supports: Iterable[str] = ("elicitation",),
+        version: str = versions.LATEST,
     ) -> Client:
         """With a new key. A new user joins the team of every served toolset, unless told."""
         if teams is None:
             teams = () if User.objects.filter(username=user).exists() else self._teams
-        return Client(keys.create(self.user(user, *teams)), supports, self.wait)
+        key = keys.create(self.user(user, *teams))
+        if version == versions.LATEST:
+            return Client(key, supports, self.wait)
+        return self._stack.enter_context(closing(OldClient(key, supports, self.wait, version)))
 
     def run(self, call: Reply) -> Run:
         """The call's run as stored, with its `status` and its `journal`."""

@@ -3,41 +3,53 @@
 import asyncio
 import contextvars
 import json
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from apps.protocol.wire import JsonObject
 
+R = TypeVar("R")
 
-def post(headers: Mapping[str, str], body: bytes) -> "Future[list[JsonObject]]":
-    """Every JSON-RPC message of the response. Cancelling the future hangs up."""
+
+def submit(work: Coroutine[Any, Any, R]) -> "Future[R]":
+    """Run `work` on the platform's event loop. Cancelling the future cancels it."""
     from apps.runtime import loop
 
     # An empty context, as a server gives each request.
-    return contextvars.Context().run(
-        asyncio.run_coroutine_threadsafe, _exchange(headers, body), loop.current()
-    )
+    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop.current())
 
 
-async def _exchange(headers: Mapping[str, str], body: bytes) -> list[JsonObject]:
-    from mcpplatform.asgi import application
+class Post:
+    """One request, and the JSON-RPC messages of its response so far. Made on the event loop."""
 
-    incoming: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": body})
-    chunks: list[bytes] = []
+    def __init__(self, headers: Mapping[str, str], message: JsonObject) -> None:
+        from mcpplatform.asgi import application
 
-    async def send(message: dict[str, Any]) -> None:
-        chunks.append(message.get("body", b""))
+        self.messages: list[JsonObject] = []
+        self.headers: dict[bytes, bytes] = {}
+        self._incoming: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._incoming.put_nowait({"type": "http.request", "body": json.dumps(message).encode()})
+        fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        scope = {"type": "http", "method": "POST", "path": "/mcp", "client": ("127.0.0.1", 0)}
+        self.serving = asyncio.ensure_future(
+            application({**scope, "headers": fields}, self._incoming.get, self._receive)
+        )
 
-    scope = {"type": "http", "method": "POST", "path": "/mcp", "client": ("127.0.0.1", 0)}
-    fields = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-    serving = asyncio.ensure_future(application({**scope, "headers": fields}, incoming.get, send))
-    try:
-        await asyncio.shield(serving)
-    finally:
-        incoming.put_nowait({"type": "http.disconnect"})
-    response = b"".join(chunks)
-    if response.startswith(b"{"):
-        return [json.loads(response)]
-    return [json.loads(line[5:]) for line in response.split(b"\n") if line.startswith(b"data:")]
+    async def finish(self) -> list[JsonObject]:
+        try:
+            await asyncio.shield(self.serving)
+        finally:
+            self.hang_up()
+        return self.messages
+
+    def hang_up(self) -> None:
+        self._incoming.put_nowait({"type": "http.disconnect"})
+
+    async def _receive(self, part: dict[str, Any]) -> None:
+        self.headers.update(part.get("headers", ()))
+        if (body := part.get("body", b"")).startswith(b"{"):
+            self.messages.append(json.loads(body))
+        else:
+            events = (line for line in body.split(b"\n") if line.startswith(b"data:"))
+            self.messages += [json.loads(line[5:]) for line in events]
