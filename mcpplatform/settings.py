@@ -51,6 +51,13 @@ MCP_OAUTH_TRUSTED_HOSTS = [host.lower() for host in env.items("MCP_OAUTH_TRUSTED
 MCP_TOKEN_LIFETIME = timedelta(seconds=env.number("MCP_TOKEN_SECONDS", 900))
 MCP_ISSUERS = env.text("MCP_ISSUERS")
 
+MCP_LLM_URL = env.url("MCP_LLM_URL", "https", "http").removesuffix("/chat/completions")
+MCP_LLM_KEY = env.text("MCP_LLM_KEY").removeprefix("Bearer ")
+if not (MCP_LLM_KEY.isascii() and MCP_LLM_KEY.isprintable()):
+    raise ImproperlyConfigured("MCP_LLM_KEY must be one line of ASCII text.")
+MCP_LLM_MODEL = env.text("MCP_LLM_MODEL")
+MCP_LLM_TIMEOUT = timedelta(seconds=env.number("MCP_LLM_SECONDS", 120))
+
 REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
 DATABASES = {"default": env.database(MCP_DATA_DIR)}
 if REDIS_URL and "postgresql" not in DATABASES["default"]["ENGINE"]:

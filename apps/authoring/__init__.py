@@ -10,8 +10,17 @@ from apps.authoring.content import (
     ToolResult,
 )
 from apps.authoring.context import AsyncWorkflow, Caller, Context, Workflow
-from apps.authoring.errors import Declined, Expired, Refused, Rejected, StepTimeout, ToolError
+from apps.authoring.errors import (
+    Declined,
+    Expired,
+    LlmError,
+    Refused,
+    Rejected,
+    StepTimeout,
+    ToolError,
+)
 from apps.authoring.handles import Handle, workspace
+from apps.authoring.llm import Completion, Llm
 from apps.authoring.options import Approval, Header
 from apps.authoring.questions import Ask, Confirm, Decision, Roots, Sample
 from apps.authoring.toolset import Toolset
@@ -25,6 +34,7 @@ __all__ = [
     "Audio",
     "Caller",
     "Client",
+    "Completion",
     "Confirm",
     "Context",
     "Decision",
@@ -34,6 +44,8 @@ __all__ = [
     "Handle",
     "Header",
     "Image",
+    "Llm",
+    "LlmError",
     "Message",
     "ProtocolError",
     "Refused",

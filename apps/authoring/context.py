@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from pydantic import BaseModel
 
 from apps.authoring.handles import Handle
+from apps.authoring.llm import Llm
 from apps.authoring.options import APPROVAL_EXPIRY
 from apps.authoring.questions import Ask, Confirm, Decision, Question, Roots, Sample
 from apps.protocol.client import Client
@@ -44,6 +45,11 @@ class BaseContext(ABC):
     @abstractmethod
     def cancelled(self) -> bool:
         """Whether to stop: the task was cancelled, timed out, or nobody awaits this read."""
+
+    @property
+    @abstractmethod
+    def llm(self) -> Llm:
+        """The operator's model. In a workflow its answers are journaled."""
 
     @abstractmethod
     def key(self, name: str = "") -> str:

@@ -25,6 +25,13 @@ class StepTimeout(Exception):
     """A step outlasted its tool's `timeout`."""
 
 
+class LlmError(Exception):
+    """The model gave no usable answer. Its text reaches the caller.
+
+    Not a `ToolError`, which would promise that the step around the call had done nothing.
+    """
+
+
 class DefinitionError(Exception):
     """A toolset cannot be served as it is written."""
 

@@ -2,19 +2,23 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from apps.authoring import AsyncWorkflow, Workflow
+from apps.authoring import AsyncWorkflow, Completion, Llm, Workflow
 from apps.engine.stops import Misuse
 from apps.engine.workflow import RunWorkflow
 from apps.protocol.requests import LogLevel
+from apps.protocol.wire import JsonObject
 
 R = TypeVar("R")
 
 _ONE_AT_A_TIME = "Await steps and waits one at a time, in the workflow's own body."
+# Tells code inside a step from code that runs beside it, in another task.
+_relayed: ContextVar[bool] = ContextVar("relayed", default=False)
 
 
 class AsyncRunWorkflow(AsyncWorkflow):
@@ -30,6 +34,10 @@ class AsyncRunWorkflow(AsyncWorkflow):
     @property
     def cancelled(self) -> bool:
         return self._workflow.cancelled
+
+    @property
+    def llm(self) -> Llm:
+        return Llm(self._workflow.ask_llm, self._ask_llm)
 
     def key(self, name: str = "") -> str:
         return self._workflow.key(name)
@@ -50,6 +58,11 @@ class AsyncRunWorkflow(AsyncWorkflow):
             elif state != inspect.CORO_RUNNING:
                 raise self._execution.refuse(Misuse(f"{name!r} was not awaited. {_ONE_AT_A_TIME}"))
 
+    async def _ask_llm(self, request: JsonObject) -> Completion:
+        if _relayed.get():
+            return await self._workflow.aask_llm(request)
+        return await self._relay(RunWorkflow.ask_llm, request)
+
     async def _relay(self, method: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         if stop := self._execution.stop:
             raise stop
@@ -62,9 +75,11 @@ class AsyncRunWorkflow(AsyncWorkflow):
             raise self._execution.refuse(Misuse(problem))
         self.require_all_awaited()
         self._awaited = name
+        token = _relayed.set(True)
         try:
             return await _hop(target, args, kwargs)  # type: ignore[no-any-return]
         finally:
+            _relayed.reset(token)
             self._awaited = None
 
 
@@ -78,6 +93,8 @@ def _hop(target: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _name_of(method: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    if method is RunWorkflow.ask_llm:
+        return "llm"
     return args[0] if args and isinstance(args[0], str) else method.__name__
 
 

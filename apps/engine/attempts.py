@@ -11,7 +11,7 @@ from typing import Any
 
 from django.db import transaction
 
-from apps.authoring import ProtocolError, StepTimeout, ToolError
+from apps.authoring import LlmError, ProtocolError, StepTimeout, ToolError
 from apps.engine import failures
 from apps.engine.execution import Execution
 from apps.engine.stops import Abandoned, Misuse, Released, Stop
@@ -39,7 +39,7 @@ class Step:
     codec: Codec
     inputs: str = ""
     is_body: bool = False  # Of a plain tool: the run ends with it.
-    only_looks: bool = False  # At a workspace, which does not use up the run's key.
+    only_looks: bool = False  # Changes nothing, so it does not use up the run's key.
 
 
 class Attempt:
@@ -85,7 +85,7 @@ class Attempt:
         if in_time:
             self._discard_if_interrupted()
         self._entry.end(State.DONE, stored)
-        self._record(in_time, took_effect=self._writes)
+        self._record(in_time, took_effect=self._writes and not self._step.only_looks)
 
     def _make_atomically(self) -> None:
         in_time = False
@@ -131,7 +131,8 @@ class Attempt:
     def _after_surprise(self, entry: Entry, error: BaseException) -> None:
         """Put the run in doubt, or have it try again, or else mark `entry` failed."""
         execution, kind = self._execution, self._step.kind
-        fault = "" if isinstance(error, ProtocolError | StepTimeout) else self._report(error)
+        explains_itself = isinstance(error, ProtocolError | StepTimeout | LlmError)
+        fault = "" if explains_itself else self._report(error)
         if kind == Kind.STEP and (execution.run.guarded or not self._step.is_body):
             cause = "it timed out" if isinstance(error, StepTimeout) else str(error)
             cause = scrub(cause, execution.hidden)

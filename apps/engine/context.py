@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from asgiref.sync import sync_to_async
 from pydantic import BaseModel
 
-from apps.authoring import Caller, Client, Context, Handle
+from apps.authoring import Caller, Client, Completion, Context, Handle, Llm
 from apps.catalog.operations import Operation
+from apps.engine import llm
 from apps.engine.link import Link
 from apps.protocol.requests import SEVERITY, LogLevel
+from apps.protocol.wire import JsonObject
 from apps.workspaces.store import Store
 
 M = TypeVar("M", bound=BaseModel)
@@ -50,6 +52,16 @@ class ReadOnlyContext(Context):
     @property
     def cancelled(self) -> bool:
         return self.link.gone or self.timed_out
+
+    @property
+    def llm(self) -> Llm:
+        return Llm(self.ask_llm, self.aask_llm)
+
+    def ask_llm(self, request: JsonObject) -> Completion:
+        return llm.start(request, self.operation, self.caller).result()
+
+    async def aask_llm(self, request: JsonObject) -> Completion:
+        return await asyncio.wrap_future(llm.start(request, self.operation, self.caller))
 
     def key(self, name: str = "") -> str:
         return f"{self._key}:{name}" if name else self._key

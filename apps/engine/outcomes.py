@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from apps.authoring import ProtocolError, StepTimeout, ToolError
+from apps.authoring import LlmError, ProtocolError, StepTimeout, ToolError
 from apps.catalog.operations import Operation
 from apps.catalog.results import ErrorResult
 from apps.protocol import errors, replies
@@ -34,7 +34,7 @@ def of_error(
         return Outcome(error=scrubbed_error(error, hidden).to_wire())
     if isinstance(error, ErrorResult):
         return Outcome(_scrubbed_result(error.result, hidden))
-    if isinstance(error, ToolError | StepTimeout):
+    if isinstance(error, ToolError | StepTimeout | LlmError):
         return of_message(scrub(str(error), hidden), operation.method)
     reference = getattr(error, FAULT_MARK, "") or faults.report(
         error, name, team=operation.toolset.team, run_id=run_id, hidden=hidden

@@ -27,7 +27,7 @@ def perform(execution: Execution, step: Step) -> Any:
             }
             with tracing.span(f"step {entry.name}", about):
                 Attempt(execution, step, entry).make()
-        if step.kind != Kind.WORKSPACE:
+        if step.kind not in (Kind.WORKSPACE, Kind.LLM):
             execution.just_agreed.clear()
         if entry.state == State.DONE:
             value = step.codec.load(entry.stored)

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from pydantic import BaseModel
 
-from apps.authoring import Approval, Decision, Handle, Workflow
+from apps.authoring import Approval, Completion, Decision, Handle, Workflow
 from apps.authoring.options import APPROVAL_EXPIRY, as_duration
 from apps.authoring.questions import Question
 from apps.engine import approving, steps, values, waits
@@ -18,12 +18,15 @@ from apps.engine.context import SENT, ReadOnlyContext
 from apps.engine.execution import Execution
 from apps.engine.stops import Misuse
 from apps.protocol.requests import LogLevel
+from apps.protocol.wire import JsonObject
 from apps.runs.states import Kind
 from apps.runtime import canonical
 
 P = ParamSpec("P")
 R = TypeVar("R")
 M = TypeVar("M", bound=BaseModel)
+
+_MODEL_CALL = "model call #"
 
 
 class RunContext(ReadOnlyContext):
@@ -124,6 +127,29 @@ class RunWorkflow(RunContext, Workflow):
                 Misuse("edit() would be repeated on replay. Move it into flow.atomic_step(...).")
             )
         return super().edit(handle)
+
+    def ask_llm(self, request: JsonObject) -> Completion:
+        if self._in_step:
+            return super().ask_llm(request)
+        name = f"{_MODEL_CALL}{self.execution.journal.position}"
+        # Without the form, which may gain a field while the run waits.
+        inputs = canonical.digest_of_inputs({**request, "response_format": None})
+        work = partial(super().aask_llm, request)
+        step = Step(Kind.LLM, name, work, values.typed(Completion), inputs, only_looks=True)
+        answer: Completion = steps.perform(self.execution, step)
+        return answer
+
+    async def aask_llm(self, request: JsonObject) -> Completion:
+        if not self._in_step:
+            problem = "This model call would be repeated on replay. Move it into a step."
+            raise self.execution.refuse(Misuse(problem))
+        return await super().aask_llm(request)
+
+    @property
+    def _in_step(self) -> bool:
+        """A model call has no inside, so what is reached during one is beside it."""
+        busy_with = self.execution.busy_with
+        return busy_with is not None and not busy_with.startswith(_MODEL_CALL)
 
     def _perform(
         self, kind: Kind, name: str, fn: Callable[..., R], args: Any, kwargs: dict[str, Any]

@@ -9,12 +9,13 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from apps.monitoring.models import Total
-from apps.monitoring.totals import EXECUTIONS, LABELS, REQUESTS, SIGNALS
+from apps.monitoring.totals import EXECUTIONS, LABELS, LLM_CALLS, LLM_TOKENS, REQUESTS, SIGNALS
 from apps.runs.models import Run
 from apps.runs.states import FINISHED, Status
 from apps.runtime import clock
 from apps.traffic.buckets import TOTALS
 from apps.traffic.counters import SLOW
+from apps.traffic.signals import LlmUse
 
 
 class _FromDatabase(Collector):
@@ -38,6 +39,10 @@ def _totals() -> list[Metric]:
     executing = CounterMetricFamily(
         "mcp_run_execution_seconds", "Time that runs held a thread.", labels=LABELS[EXECUTIONS]
     )
+    calls = CounterMetricFamily("mcp_llm_calls", "Calls to the model.", labels=LABELS[LLM_CALLS])
+    tokens = CounterMetricFamily(
+        "mcp_llm_tokens", "Tokens that the model used.", labels=["team", "tool", "direction"]
+    )
     for row in Total.objects.order_by("id"):
         if row.metric == REQUESTS:
             requests.add_metric(row.labels, row.count)
@@ -46,9 +51,15 @@ def _totals() -> list[Metric]:
             latency.add_metric(row.labels, [*within, ("+Inf", row.count)], row.seconds)
         elif row.metric == EXECUTIONS:
             executing.add_metric(row.labels, row.seconds)
+        elif row.metric == LLM_CALLS:
+            calls.add_metric(row.labels, row.count)
+        elif row.metric == LLM_TOKENS:
+            team, tool, signal = row.labels
+            direction = "input" if signal == LlmUse.INPUT_TOKENS else "output"
+            tokens.add_metric([team, tool, direction], row.count)
         else:
             signals.add_metric(row.labels, row.count)
-    return [requests, latency, signals, executing]
+    return [requests, latency, signals, executing, calls, tokens]
 
 
 def _open_runs() -> list[Metric]:

@@ -11,15 +11,25 @@ from apps.runtime import commits, statements
 from apps.traffic import signals
 from apps.traffic.buckets import TOTALS
 from apps.traffic.models import Bucket
+from apps.traffic.signals import LlmUse
 
 REQUESTS, SIGNALS, EXECUTIONS = "requests", "signals", "executions"
+LLM_CALLS, LLM_TOKENS = "llm_calls", "llm_tokens"
 # No caller and no client: their number has no bound that suits a time series.
 LABELS = {
     REQUESTS: ("protocol_version", "method", "team", "tool", "outcome"),
     SIGNALS: ("signal", "protocol_version", "team", "tool"),
     EXECUTIONS: ("team", "tool"),
+    LLM_CALLS: ("team", "tool", "outcome"),
+    LLM_TOKENS: ("team", "tool", "signal"),
 }
-_METRIC_OF_SIGNAL = {signals.REQUEST: REQUESTS, signals.EXECUTION: EXECUTIONS}
+_METRIC_OF_SIGNAL: dict[str, str] = {
+    signals.REQUEST: REQUESTS,
+    signals.EXECUTION: EXECUTIONS,
+    LlmUse.CALLS: LLM_CALLS,
+    LlmUse.INPUT_TOKENS: LLM_TOKENS,
+    LlmUse.OUTPUT_TOKENS: LLM_TOKENS,
+}
 
 
 def add_buckets(buckets: Iterable[Bucket], **_: Any) -> None:

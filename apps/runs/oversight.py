@@ -18,7 +18,7 @@ from apps.runtime import clock
 # A free process takes a queued run within seconds, even if its doorbell was lost.
 STUCK_AFTER = timedelta(seconds=30)
 # What a step returns or raises is the toolset's own business: callers get only the result.
-_INNER_KINDS = (Kind.STEP, Kind.IDEMPOTENT_STEP, Kind.ATOMIC_STEP, Kind.WORKSPACE)
+_INNER_KINDS = (Kind.STEP, Kind.IDEMPOTENT_STEP, Kind.ATOMIC_STEP, Kind.WORKSPACE, Kind.LLM)
 _NEEDS = ("queue", "toolset", "method", "name", "version")
 _AWAITING_A_WORKER = (Status.QUEUED, Status.WAITING)
 _MOST_KINDS = 200

@@ -44,6 +44,7 @@ class Kind(TextChoices):
     APPROVAL = "approval"
     SLEEP = "sleep"
     WORKSPACE = "workspace"
+    LLM = "llm", "Model call"
 
 
 class State(TextChoices):

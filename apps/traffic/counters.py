@@ -51,6 +51,13 @@ def count(key: Key, seconds: float = 0.0) -> None:
                 totals[index] += seconds > threshold
 
 
+def add(key: Key, amount: int) -> None:
+    """For what comes in quantities, and takes no time."""
+    if amount:
+        with _lock:
+            _totals.setdefault(_bounded(key), [0] * (2 + len(SLOW)))[0] += amount
+
+
 def take() -> dict[Key, Totals]:
     global _totals, _clients_since
     with _lock:

@@ -78,6 +78,16 @@ def summarize(
     return [{key.removeprefix("all_"): row[key] for key in row} for row in rows]
 
 
+def model_use(buckets: QuerySet[Bucket]) -> dict[str, dict[str, int]]:
+    """For each team whose tools called the model, the total of each `LlmUse`."""
+    teams: dict[str, dict[str, int]] = {}
+    counted = buckets.filter(signal__in=signals.KINDS["llm"])
+    for row in summarize(counted, ["team", "signal"]):
+        totals = teams.setdefault(row["team"], dict.fromkeys(signals.KINDS["llm"], 0))
+        totals[row["signal"]] = row["count"]
+    return teams
+
+
 def uses(buckets: QuerySet[Bucket]) -> list[Use]:
     """Every revision and feature, with how much of `buckets` depends on it."""
     known = ~Q(user_id=0)

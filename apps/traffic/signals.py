@@ -36,10 +36,17 @@ class Health(StrEnum):
     TIMEOUT = "timeout"
 
 
+class LlmUse(StrEnum):
+    CALLS = "llm_calls"
+    INPUT_TOKENS = "llm_input_tokens"
+    OUTPUT_TOKENS = "llm_output_tokens"
+
+
 KINDS: dict[str, list[str]] = {
     "request": [REQUEST],
     "feature": [each.value for each in Feature],
     "health": [each.value for each in Health],
+    "llm": [each.value for each in LlmUse],
 }
 
 

@@ -69,6 +69,7 @@ class Traffic(Section):
                 "Revisions": [each for each in uses if each[0].subject in signals.REVISIONS],
                 "Features": [each for each in uses if each[0].subject not in signals.REVISIONS],
             },
+            "model_use": list(reports.model_use(recent).items()),
             **_health(recent),
             **_SHARED,
         }

@@ -166,6 +166,7 @@ class Migration(migrations.Migration):
                             ("approval", "Approval"),
                             ("sleep", "Sleep"),
                             ("workspace", "Workspace"),
+                            ("llm", "Model call"),
                         ],
                         max_length=16,
                     ),

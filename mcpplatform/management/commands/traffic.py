@@ -23,7 +23,8 @@ class Command(PlatformCommand):
             default="protocol_version,client_name,client_version,caller",
             help=f"any of {', '.join(reports.GROUPS)}",
         )
-        report.add_argument("--of", choices=[*signals.SUBJECTS, *signals.Health], metavar="SUBJECT")
+        countable = [*signals.SUBJECTS, *signals.Health, *signals.LlmUse]
+        report.add_argument("--of", choices=countable, metavar="SUBJECT")
         for each in (status, report):
             each.add_argument("--days", type=int, default=reports.RECENT.days)
         change = actions.add_parser("set", help="change a rule, and show whom that refuses")
