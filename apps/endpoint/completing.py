@@ -8,17 +8,18 @@ from apps.access import scopes
 from apps.authoring import Caller, ToolError
 from apps.catalog import registry
 from apps.catalog.operations import Operation
+from apps.endpoint import limiting
 from apps.endpoint.exchange import Exchange
 from apps.protocol import versions
 from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
-from apps.runtime import lanes
+from apps.runtime import lanes, offloading
 
 MAX_VALUES = 100
 
 
-async def complete(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
+async def complete(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
     ref, argument, context = request.params.ref, request.params.argument, request.params.context
     if ref is None or argument is None:
         raise malformed("completion/complete needs params.ref and params.argument.")
@@ -31,6 +32,8 @@ async def complete(_exchange: Exchange, caller: Caller, request: Request) -> Jso
         raise ProtocolError(f"Unknown {'prompt' if is_prompt else 'resource'} {quote(name)}.")
     scopes.require(caller, operation.toolset.name, writes=False)
     if completer := operation.completers.get(argument.name):
+        limiting.capacity.enter_toolset(operation.toolset.name)
+        exchange.toolset = operation.toolset.name
         offered = {"caller": caller, "arguments": (context and context.arguments) or {}}
         values = await _ask(operation, completer, argument.value, offered)
     else:
@@ -43,6 +46,7 @@ async def _ask(
     operation: Operation, completer: Callable[..., Any], typed: str, offered: JsonObject
 ) -> list[str]:
     wanted = {k: v for k, v in offered.items() if k in inspect.signature(completer).parameters}
+    before = offloading.current.set(offloading.of_toolset(operation.toolset.name))
     try:
         if inspect.iscoroutinefunction(completer):
             return _texts(await completer(typed, **wanted))
@@ -50,6 +54,8 @@ async def _ask(
         return await lane.run(lambda: _texts(completer(typed, **wanted)))
     except ToolError as error:
         raise ProtocolError(str(error)) from None
+    finally:
+        offloading.current.reset(before)
 
 
 def _from_schema(operation: Operation, argument: str, typed: str) -> list[str]:

@@ -19,7 +19,7 @@ from apps.runs import cancelling, doubt, leases, lookup, usage
 from apps.runs.leases import Lease, LeaseLost
 from apps.runs.models import Entry, Run
 from apps.runs.states import Kind, Status
-from apps.runtime import clock, connections, logs, tracing
+from apps.runtime import clock, connections, logs, offloading, tracing
 from apps.traffic.signals import EXECUTION
 
 logger = logging.getLogger("mcpplatform.runs")
@@ -63,6 +63,7 @@ def _observed(
     run, began = lease.run, time.monotonic()
     about = {"run_id": run.id, "team": run.team, "tool": operation.name}
     logs.about.set(about | ({"trace_id": run.trace["traceparent"][3:35]} if run.trace else {}))
+    offloading.current.set(offloading.of_toolset(run.toolset))
     try:
         with tracing.span(f"run {operation.name}", {"mcpplatform.run": run.id}, run.trace) as span:
             _execute(lease, operation, link, values)

@@ -10,7 +10,7 @@ from apps.engine import outcomes
 from apps.engine.calls import Call, handles_in
 from apps.engine.context import ReadOnlyContext
 from apps.protocol.wire import JsonObject
-from apps.runtime import canonical, connections, lanes, tracing
+from apps.runtime import canonical, connections, lanes, offloading, tracing
 from apps.traffic.signals import Health
 
 
@@ -54,7 +54,11 @@ def _call_sync(call: Call, context: ReadOnlyContext | None) -> JsonObject:
 async def _call_async(call: Call, context: ReadOnlyContext | None) -> JsonObject:
     if context and call.operation.parser.has_handles:
         await lanes.query(_check_handles, call, context)
-    return call.operation.render(await _invoke(call, context), call.name)
+    before = offloading.current.set(offloading.of_toolset(call.operation.toolset.name))
+    try:
+        return call.operation.render(await _invoke(call, context), call.name)
+    finally:
+        offloading.current.reset(before)
 
 
 def _invoke(call: Call, context: ReadOnlyContext | None) -> Any:

@@ -1,12 +1,9 @@
 """Starting and stopping the engine in a process."""
 
-import asyncio
-import contextvars
 import logging
 import time
 from contextlib import suppress
 
-from asgiref.sync import sync_to_async
 from django.conf import settings
 
 from apps.access import changes
@@ -18,7 +15,7 @@ from apps.engine.execution import draining
 from apps.events import bus
 from apps.limits import rates
 from apps.runs import transitions
-from apps.runtime import clock, connections, loop, sealing, tracing
+from apps.runtime import clock, connections, sealing, tracing
 from apps.runtime.ticker import Ticker
 from apps.traffic import buckets, policy
 
@@ -93,13 +90,3 @@ class Engine:
         clock.synchronize()
         if not self._has_keys:
             self._has_keys = bool(sealing.load_keys())
-        # Read-only coroutines use the ORM on asgiref's shared thread, which nothing else tends.
-        loop.current().call_soon_threadsafe(_tend_shared_thread, context=contextvars.Context())
-
-
-_tending: list["asyncio.Future[None]"] = []
-
-
-def _tend_shared_thread() -> None:
-    if not _tending or _tending[0].done():
-        _tending[:] = [asyncio.ensure_future(sync_to_async(connections.drop_if_dead)())]

@@ -11,6 +11,8 @@ from asgiref.sync import SyncToAsync, async_to_sync
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from apps.runtime import offloading
+
 R = TypeVar("R")
 
 # In a coroutine, the connection of the thread that waits for it, which may be in a transaction.
@@ -23,6 +25,7 @@ _lock = threading.Lock()
 def adopt(loop: asyncio.AbstractEventLoop) -> None:
     global _loop
     _loop = loop
+    loop.set_default_executor(offloading.ByToolset())
 
 
 def current() -> asyncio.AbstractEventLoop:
@@ -31,6 +34,7 @@ def current() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None or _loop.is_closed():
             _loop = asyncio.new_event_loop()
+            _loop.set_default_executor(offloading.ByToolset())
             threading.Thread(target=_loop.run_forever, name="loop", daemon=True).start()
         return _loop
 

@@ -1,0 +1,70 @@
+"""Threads for the blocking work that coroutines hand off, kept apart for each toolset.
+
+Left to themselves, asgiref and asyncio each have one pool for the process, which any toolset
+could fill.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.conf import settings
+
+from apps.protocol.errors import unavailable
+from apps.runtime import connections
+
+R = TypeVar("R")
+
+# Set it to `of_toolset(name)` around a toolset's code. `async with` would cost several times more.
+current = SyncToAsync.thread_sensitive_context
+
+
+class _Pool(ThreadPoolExecutor):
+    def __init__(self, toolset: str, size: int, *, keeps_connection: bool) -> None:
+        super().__init__(size, toolset)
+        self._toolset = toolset
+        self._keeps_connection = keeps_connection
+        self._abandoned = 0  # Since a job last finished.
+
+    def submit(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        # The jobs of callers who gave up stay queued for as long as the threads hang.
+        if min(self._abandoned, self._work_queue.qsize()) >= settings.MCP_MAX_REQUESTS:
+            raise unavailable(f"Every thread of {self._toolset} is busy.")
+        future = super().submit(self._tended, partial(function, *args, **kwargs))
+        future.add_done_callback(self._note_end)
+        return future
+
+    def _note_end(self, future: Future[Any]) -> None:
+        self._abandoned = self._abandoned + 1 if future.cancelled() else 0
+
+    def _tended(self, job: Callable[[], R]) -> R:
+        connections.drop_if_dead()
+        try:
+            return job()
+        finally:
+            if not self._keeps_connection:
+                connections.drop_if_surplus()
+
+
+class Threads(ThreadSensitiveContext):
+    """None is started until it is needed."""
+
+    def __init__(self, toolset: str) -> None:
+        super().__init__()
+        self.any = _Pool(toolset, settings.MCP_THREADS, keeps_connection=False)
+        # One, as `sync_to_async` promises: a cursor may stay open from one job to the next.
+        SyncToAsync.context_to_thread_executor[self] = _Pool(toolset, 1, keeps_connection=True)
+
+
+of_toolset = cache(Threads)
+
+
+class ByToolset(ThreadPoolExecutor):
+    """The event loop's default executor, which is what `asyncio.to_thread` uses."""
+
+    def submit(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        threads = current.get(None)
+        pool = threads.any if isinstance(threads, Threads) else super()
+        return pool.submit(function, *args, **kwargs)

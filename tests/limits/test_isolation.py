@@ -1,0 +1,82 @@
+"""Blocking work that coroutines hand to threads."""
+
+import asyncio
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.contrib.auth.models import User
+from django.db import connection
+
+from mcpplatform import Toolset
+from tests.support.services import wait_until
+
+WAYS = {
+    "sync_to_async": lambda work: sync_to_async(work)(),
+    "to_thread": asyncio.to_thread,
+}
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("way", "read_only"), [("sync_to_async", True), ("to_thread", True), ("to_thread", False)]
+)
+def test_a_toolset_whose_threads_all_hang_stalls_no_other(mcp, shop, gate, way, read_only):
+    stuck, begun = Toolset("stuck", team="sales"), []
+
+    @stuck.tool(read_only=read_only)
+    async def hang() -> None:
+        # More than asyncio's own pool has threads, on any machine.
+        jobs = [asyncio.ensure_future(WAYS[way](lambda: gate.wait(60))) for _ in range(33)]
+        await asyncio.sleep(0)
+        begun.append(True)
+        await asyncio.gather(*jobs)
+
+    @shop.tool(read_only=read_only)
+    async def count() -> int:
+        return await WAYS[way](User.objects.count)
+
+    ann = mcp.serve(shop, stuck).client()
+    hung = ann.start(ann.request("stuck_hang"))
+    wait_until(lambda: begun, "the hang")
+    assert ann.start(ann.request("count")).result(20).value == 1
+    assert not hung.done()
+    gate.set()
+    assert not hung.result(60).is_error
+
+
+def test_the_async_orm_keeps_its_cursor_and_replaces_a_dead_connection(mcp, shop, configure):
+    configure(MCP_CONNECTIONS=1)
+
+    @shop.tool(read_only=True)
+    async def names() -> list[str]:
+        return [user.username async for user in User.objects.order_by("id").aiterator(1)]
+
+    @shop.tool(read_only=True)
+    async def cut() -> None:
+        await sync_to_async(lambda: connection.connection.close())()
+
+    ann = mcp.serve(shop).client("ann")
+    mcp.user("bob")
+    assert ann.call("names").value == ["ann", "bob"]
+    if connection.vendor == "postgresql":  # SQLite has no connection to lose.
+        ann.call("cut")
+        wait_until(lambda: not ann.call("names").is_error, "a new connection")
+
+
+@pytest.mark.once
+def test_jobs_that_timed_out_do_not_pile_up_behind_a_hung_thread(mcp, configure, gate):
+    configure(MCP_MAX_REQUESTS=2)
+    jammed = Toolset("jammed")
+
+    @jammed.tool(read_only=True, timeout=0.05)
+    async def hang() -> None:
+        await sync_to_async(gate.wait)(60)
+
+    @jammed.tool(read_only=True)
+    async def fan_out() -> int:
+        return sum(await asyncio.gather(*(sync_to_async(abs)(1) for _ in range(50))))
+
+    ann = mcp.serve(jammed).client()
+    assert ann.call("jammed_fan_out").value == 50
+    assert "timed out" in ann.call("jammed_hang").text
+    wait_until(lambda: "is busy" in str(ann.call("jammed_hang").error), "a refusal")
