@@ -21,6 +21,7 @@ from apps.endpoint.application import Endpoint  # noqa: E402
 from apps.endpoint.exchange import Exchange, Receive, Scope, Send  # noqa: E402
 from apps.endpoint.legacy import sse  # noqa: E402
 from apps.engine.process import Engine  # noqa: E402
+from apps.limits import turns  # noqa: E402
 from apps.protocol import wire  # noqa: E402
 from apps.protocol.errors import ProtocolError  # noqa: E402
 from apps.runtime import connections, loop  # noqa: E402
@@ -47,9 +48,14 @@ async def _site(scope: Scope, receive: Receive, send: Send) -> None:
     exchange = Exchange(scope, receive, send)
     try:
         body = await exchange.read_body(settings.MCP_MAX_BODY_BYTES)
+        async with turns.at(scope["path"]).take():
+            await _hand_to_django(scope, body, receive, send)
     except ProtocolError as error:
-        await exchange.respond(error.status, wire.encode({"detail": str(error)}))
-        return
+        retry = [(b"retry-after", b"1")] if error.status == 503 else []
+        await exchange.respond(error.status, wire.encode({"detail": str(error)}), retry)
+
+
+async def _hand_to_django(scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
     unread = [{"type": "http.request", "body": body}]
 
     async def replay() -> dict[str, Any]:

@@ -6,6 +6,7 @@ from apps.protocol.errors import too_many, unavailable
 
 # Requests up to this size are bounded by their number, so large ones cannot crowd them out.
 SMALL = 64 * 1024
+OVERLOADED = "The server is overloaded, so nothing was done."
 
 
 class Capacity:
@@ -22,7 +23,7 @@ class Capacity:
         if self._requests >= self._most_requests or (
             size > SMALL and self._bytes + size > self._most_bytes
         ):
-            raise unavailable("The server is overloaded, so nothing was done.")
+            raise unavailable(OVERLOADED)
         self._requests += 1
         self._bytes += size
 

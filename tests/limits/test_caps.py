@@ -71,6 +71,50 @@ def test_a_full_toolset_refuses_and_others_carry_on(ann, configure, begun, gate,
     assert not ann.call(tool).is_error
 
 
+def test_completions_count_towards_their_toolsets_cap(mcp, configure, begun, gate):
+    configure(MCP_MAX_CALLS_A_TOOLSET=1)
+    desk = Toolset("desk")
+
+    @desk.prompt
+    def draft(topic: str) -> str:
+        return topic
+
+    @desk.completion(draft, "topic")
+    def topics(typed: str) -> list[str]:
+        begun.append(gate.is_set())
+        gate.wait(60)
+        return ["tea"]
+
+    ann = mcp.serve(desk).client()
+    ref = {"type": "ref/prompt", "name": "desk_draft"}
+    asking = Request(
+        "completion/complete", {"ref": ref, "argument": {"name": "topic", "value": ""}}
+    )
+    first = ann.start(asking)
+    wait_until(lambda: begun, "the completion")
+    assert ann.send(asking).error["code"] == 429
+    gate.set()
+    assert first.result(60).result == ann.send(asking).result
+
+
+def test_djangos_pages_take_turns_and_one_section_cannot_crowd_out_another(mcp, gate, monkeypatch):
+    from apps.limits import turns
+    from apps.oauth import responses
+
+    monkeypatch.setattr(turns, "AT_A_TIME", 2)
+    monkeypatch.setattr(turns, "MAX_WAITING", 1)
+    monkeypatch.setitem(turns._by_section, "oauth", turns.Turns())
+    begun, http = [], wire(None).http
+    monkeypatch.setattr(responses, "issuer", lambda _: (begun.append(1), gate.wait(60)))
+    with ThreadPoolExecutor(5) as pool:
+        posts = [pool.submit(http.post, "/oauth/register") for _ in range(5)]
+        wait_until(lambda: (len(begun), sum(p.done() for p in posts)) == (2, 2), "the refusals")
+        assert http.get("/api/v1/runs/").status_code == 401
+        gate.set()
+    answers = [(p.result().status_code, p.result().headers.get("Retry-After")) for p in posts]
+    assert sorted(answers) == [(400, None)] * 3 + [(503, "1")] * 2
+
+
 def test_a_caller_who_hangs_up_gives_the_place_back(ann, configure, begun):
     configure(MCP_MAX_CALLS_A_TOOLSET=1, MCP_MAX_REQUESTS=1)
     hanging(ann, begun, "hang", 1)[0].cancel()
