@@ -13,7 +13,8 @@ from oauthlib.common import Request, add_params_to_uri
 from oauthlib.oauth2.rfc6749.errors import CustomOAuth2Error
 
 from apps.access import people, scopes
-from apps.access.tokens import clients, redirects
+from apps.access.tokens import clients, consents, redirects
+from apps.access.tokens.addresses import is_loopback
 from apps.oauth import documents, parameters, responses, server
 from apps.oauth.responses import Refusal, for_people
 
@@ -37,7 +38,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
     except oauth2.FatalClientError as error:
         raise Refusal(error.error, _explain(error)) from None
     except oauth2.OAuth2Error as error:
-        return _send_back(add_params_to_uri(error.redirect_uri, error.twotuples), issuer)
+        return _refuse(request, error.redirect_uri, error, issuer)
     asked = checked["request"]
     try:
         resource = parameters.resource(request.GET, issuer)
@@ -46,7 +47,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
         return _send_back(_decide(request, asked, resource), issuer)
     except Refusal as refusal:
         reply = CustomOAuth2Error(refusal.error, str(refusal), state=asked.state)
-        return _send_back(add_params_to_uri(asked.redirect_uri, reply.twotuples), issuer)
+        return _refuse(request, asked.redirect_uri, reply, issuer)
 
 
 def _ask(request: HttpRequest, asked: Request) -> HttpResponse:
@@ -75,6 +76,25 @@ def _decide(request: HttpRequest, asked: Request, resource: str) -> str:
         asked.uri, scopes=allowed, credentials={"user": request.user, "resource": [resource]}
     )
     return str(headers["Location"])
+
+
+def _refuse(request: HttpRequest, uri: str, error: oauth2.OAuth2Error, issuer: str) -> HttpResponse:
+    """Anyone can register an address, so a mere link must not carry a person to it unasked."""
+    response = _send_back(add_params_to_uri(uri, error.twotuples), issuer)
+    client_id = request.GET["client_id"]
+    if (
+        request.method == "POST"
+        or is_loopback(urlsplit(uri).hostname or "")
+        or clients.find(client_id).registration_source == clients.Source.MANUAL
+        or consents.scopes_given(cast(User, request.user), client_id)
+    ):
+        return response
+    context = {
+        "reason": f"The client's request was refused: {error.description or error.error}",
+        "back": response["Location"],
+        "destination": redirects.destination(uri),
+    }
+    return render(request, "oauth/refused.html", context, status=400)
 
 
 def _send_back(location: str, issuer: str) -> HttpResponse:

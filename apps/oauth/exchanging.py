@@ -4,6 +4,7 @@ from base64 import b64decode
 from urllib.parse import unquote_plus, urlencode
 
 from django.http import HttpRequest, HttpResponse
+from oauth2_provider.models import Grant
 from oauthlib import oauth2
 from oauthlib.common import Request
 
@@ -28,6 +29,8 @@ def token(request: HttpRequest) -> HttpResponse:
         )
     except oauth2.OAuth2Error as error:
         body, status = error.json, error.status_code
+    except Grant.DoesNotExist:  # The toolkit reads a code four times, and another request spent it.
+        body, status = oauth2.InvalidGrantError().json, 400
     return _json(body, status)
 
 

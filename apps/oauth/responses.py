@@ -40,7 +40,7 @@ class Refusal(Exception):
 def origin(request: HttpRequest) -> str:
     found = addresses.origin(request.get_host())
     if found is None:
-        message = "Beyond loopback, OAuth needs the server's operator to set MCP_PUBLIC_URL."
+        message = "Beyond loopback, OAuth needs the operator to set an https MCP_PUBLIC_URL."
         raise Refusal("invalid_request", message, 404)
     return found
 

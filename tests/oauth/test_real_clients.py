@@ -142,7 +142,8 @@ def test_the_conformance_suites_authorization_scenarios_pass(deployment, person,
             suite.kill()
     checks = [c for file in tmp_path.rglob("checks.json") for c in json.loads(file.read_text())]
     assert {check["status"] for check in checks} == {"SUCCESS"}, output
-    assert "authorization-code-grant" in {check["id"] for check in checks}
+    ran = {check["id"].removeprefix("authorization-") for check in checks}
+    assert ran >= {"code-grant", "server-metadata", "server-metadata-cimd"}
     assert suite.returncode == 0
 
 

@@ -1,8 +1,13 @@
 """What a token may reach, and what becomes of its runs."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 from apps.access.tokens import consents
-from tests.oauth.kit import App, browser, step_up, wire
-from tests.support.wire import TASKS, text_of
+from tests.oauth import tools
+from tests.oauth.kit import App, browser, status, step_up, wire
+from tests.support.services import wait_until
+from tests.support.wire import TASKS, messages, text_of
 
 
 def call(client, name, **arguments):
@@ -47,6 +52,20 @@ def test_scopes_bind_resources_prompts_completions_and_subscriptions(app):
         assert step_up(other.post(method, params)) == "toolset:shop:read"
     wanted = {"notifications": {"resourceSubscriptions": ["shop://stock"]}}
     assert step_up(other.post("subscriptions/listen", wanted)) == "toolset:shop:read"
+
+
+def test_a_scoped_stream_hears_its_toolset_and_ends_with_its_token(provider):
+    uri, began = "shop://stock", time.time()
+    assert status(provider.token()) == 200  # The keys are fetched and the user is made.
+    reader = wire(provider.token(scope="toolset:shop:read", exp=time.time() + 2))
+    wanted = {"notifications": {"resourceSubscriptions": [uri]}}
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(reader.post, "subscriptions/listen", wanted)
+        wait_until(lambda: tools.shop.resource_updated(uri) or stream.done(), "the expiry")
+    agreed, heard, *_, last = messages(stream.result())
+    assert agreed["params"]["notifications"] == wanted["notifications"]
+    assert (heard["params"]["uri"], "result" in last) == (uri, True)
+    assert time.time() - began >= 2
 
 
 def test_a_run_is_reached_only_with_the_scope_that_started_it(app, ann):

@@ -51,8 +51,9 @@ def test_behind_a_tls_proxy_every_address_is_the_public_one(ann, configure):
     assert wire(token, origin="http://mcp.test").post("tools/list").status_code == 200
 
 
-def test_beyond_loopback_it_asks_for_a_public_url(ann, configure):
-    configure(ALLOWED_HOSTS=["mcp.test"])
+@pytest.mark.parametrize("public", ["", "http://mcp.test"])
+def test_beyond_loopback_it_asks_for_an_https_public_url(ann, configure, public):
+    configure(ALLOWED_HOSTS=["mcp.test"], MCP_PUBLIC_URL=public)
     refused = browser(host="mcp.test").get("/.well-known/oauth-authorization-server")
     assert (refused.status_code, "MCP_PUBLIC_URL" in refused.text) == (404, True)
 
@@ -105,6 +106,19 @@ def test_every_redirect_carries_iss_and_state_errors_included(app):
         assert ("code" in answer) == (error is None)
 
 
+def test_a_faulty_link_does_not_carry_a_person_to_a_strangers_site(ann):
+    uri = "https://agent.test/cb"
+    app = App(ann, register(redirect_uris=[uri]).json()["client_id"])
+    for fault in ({"response_type": "token"}, {"resource": "https://other.test/mcp"}):
+        page = app.ask(redirect_uri=uri, **fault)
+        assert (page.status_code, "Location" in page) == (400, False)
+        assert f'href="{uri}?error=' in page.text
+        assert "&amp;iss=" in page.text
+    assert query(app.decide("deny", redirect_uri=uri))["error"] == "access_denied"
+    app.decide(redirect_uri=uri)
+    assert query(app.ask(redirect_uri=uri, scope="operate"))["error"] == "invalid_scope"
+
+
 def test_only_the_port_of_a_loopback_redirect_may_differ(ann):
     uris = [CALLBACK, "http://localhost/cb", "https://agent.test/cb", "editor://auth/cb"]
     app = App(ann, register(redirect_uris=uris).json()["client_id"])
@@ -129,6 +143,17 @@ def test_a_code_needs_its_verifier_client_and_redirect_and_works_once(app, ann):
     assert [each.status_code for each in refusals] == [400] * 5
     assert _at_once(lambda: app.exchange(code)) == [200, 400, 400, 400]
     assert AccessToken.objects.count() == 1
+
+
+def test_a_code_that_is_spent_while_it_is_being_checked_is_an_invalid_grant(app, monkeypatch):
+    from apps.oauth.server import validator
+
+    code, validate = query(app.decide())["code"], validator.validate_code
+    monkeypatch.setattr(
+        validator, "validate_code", lambda *args: validate(*args) and Grant.objects.all().delete()
+    )
+    refusal = app.exchange(code)
+    assert (refusal.status_code, refusal.json()["error"]) == (400, "invalid_grant")
 
 
 def test_a_token_asked_for_with_no_resource_is_valid_only_here(app, configure):

@@ -18,7 +18,9 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 def origin(host: str) -> str | None:
     """For a request with this Host. None where tokens would cross a network unencrypted."""
     if settings.MCP_PUBLIC_URL:
-        return _normal(settings.MCP_PUBLIC_URL)
+        public = urlsplit(settings.MCP_PUBLIC_URL)
+        is_safe = public.scheme == "https" or is_loopback(public.hostname or "")
+        return _normal(settings.MCP_PUBLIC_URL) if is_safe else None
     return _normal(f"http://{host}") if is_loopback(split_domain_port(host)[0]) else None
 
 
