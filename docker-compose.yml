@@ -12,6 +12,9 @@ x-platform: &platform
     MCP_PUBLIC_URL: ${MCP_PUBLIC_URL:-http://localhost:${MCP_PORT:-8000}}
     MCP_LOG_FORMAT: json
     MCP_METRICS_TOKEN: ${MCP_METRICS_TOKEN:-}
+    OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+    MCP_ISSUERS: ${MCP_ISSUERS:-}
+    MCP_OAUTH_SERVER: ${MCP_OAUTH_SERVER:-}
     MCP_TOOLS: ${MCP_TOOLS:-}
     MCP_APPS: ${MCP_APPS:-}
   # The working directory, so MCP_TOOLS and MCP_APPS name files and packages inside it.

@@ -1,6 +1,7 @@
 """The `mcpplatform` command: Django's `manage.py`, with errors as one line."""
 
 import argparse
+import logging
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ usage: mcpplatform COMMAND [options]
   key       create, list and revoke keys
   client    create and delete OAuth clients
   grant     let another team or user use a toolset
+  limit     limit the rate of requests by caller, team or tool
   traffic   see who uses which revision, and retire old ones
 
 Each takes --help. Django's own commands work too: mcpplatform help
@@ -51,6 +53,7 @@ def main() -> None:
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mcpplatform.settings")
     # Last, so that a team's modules can be imported but shadow nothing.
     sys.path.append(str(Path.cwd()))
+    logging.captureWarnings(True)  # So that they follow MCP_LOG_FORMAT.
     try:
         _set_up()
         execute_from_command_line(["mcpplatform", *arguments])

@@ -25,8 +25,10 @@ def perform(execution: Execution, step: Step) -> Any:
                 "mcpplatform.step.kind": str(entry.kind),
                 "mcpplatform.attempt": entry.attempt,
             }
-            with tracing.span(f"step {entry.name}", about):
+            with tracing.span(f"step {entry.name}", about) as span:
                 Attempt(execution, step, entry).make()
+                if entry.state == State.FAILED:
+                    tracing.fail(span, "failed")
         if step.kind not in (Kind.WORKSPACE, Kind.LLM):
             execution.just_agreed.clear()
         if entry.state == State.DONE:

@@ -1,11 +1,14 @@
 import argparse
 import fcntl
+import logging
 import re
 from datetime import UTC, datetime, timedelta
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, call_command
+from django.core.management.base import OutputWrapper
 from django.db import connection
 
 from apps.access.errors import InvalidChange, NotAllowed
@@ -14,11 +17,23 @@ from apps.runtime import clock
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
+logger = logging.getLogger("mcpplatform.checks")
+
 
 class PlatformCommand(BaseCommand):
     """A command that needs the database to be up to date."""
 
     requires_system_checks: Any = []
+
+    def check(self, *args: Any, **options: Any) -> None:
+        """Django writes warnings straight to standard error, which would break a log of JSON."""
+        stderr, self.stderr = self.stderr, OutputWrapper(written := StringIO())
+        try:
+            super().check(*args, **options)
+        finally:
+            self.stderr = stderr
+        if warnings := written.getvalue().strip():
+            logger.warning("%s", warnings)
 
     def handle(self, *args: Any, **options: Any) -> None:
         if connection.vendor == "sqlite":

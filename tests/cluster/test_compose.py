@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.deployment import CHECKOUT, Process, is_ready
+from tests.support.deployment import CHECKOUT, Deployment, Process, is_ready
 from tests.support.services import HOST, free_port
 from tests.support.site import TOOLS, Site, accept, is_up, text
 
@@ -91,6 +91,17 @@ def test_only_the_proxy_is_published_and_only_on_loopback(services):
 def test_the_image_does_not_run_as_root():
     lines = (CHECKOUT / "Dockerfile").read_text().splitlines()
     assert int([line for line in lines if line.startswith("USER ")][-1].split()[1]) != 0
+
+
+def test_behind_tls_the_deployment_check_is_clean():
+    config = compose_config(**SECRETS, MCP_PUBLIC_URL="https://mcp.test")
+    # The checks connect to nothing, so these need not resolve. They are replaced to make sure.
+    nowhere = f"{HOST}:{free_port()}"
+    env = json.loads(config.stdout)["services"]["web1"]["environment"]
+    env |= {"DATABASE_URL": f"postgres://mcp@{nowhere}/mcp", "REDIS_URL": f"redis://{nowhere}"}
+    with Deployment(env=env) as deployment:
+        checked = deployment.run("check", "--deploy", "--fail-level", "WARNING")
+    assert "no issues" in checked.stdout
 
 
 def test_the_health_check_passes_on_a_ready_server(services, stack):
