@@ -3,13 +3,16 @@
 from benchmarks.scenarios import (
     console,
     idle,
+    isolation,
     journal,
     old_clients,
+    overload,
     read,
     recorded,
     streams,
     tasks,
     telemetry,
+    tokens,
 )
 
 SCENARIOS = {
@@ -21,5 +24,8 @@ SCENARIOS = {
     "streams": streams.run,
     "old-clients": old_clients.run,
     "telemetry": telemetry.run,
+    "tokens": tokens.run,
+    "isolation": isolation.run,
+    "overload": overload.run,
     "console": console.run,
 }

@@ -42,7 +42,7 @@ class Usage(NamedTuple):
 def run(options: Options, report: Report) -> None:
     if OURS not in options.servers:
         return
-    _allow_open_files(STREAMS + SPARE_FILES)
+    allow_open_files(STREAMS + SPARE_FILES)
     with private_postgres() as postgres, ours(postgres) as server, ExitStack() as stack:
         before = _usage(server)
         try:
@@ -62,7 +62,7 @@ def run(options: Options, report: Report) -> None:
     report.limit("database connections", gained, "more", at_most=POOL_GROWTH)
 
 
-def _allow_open_files(count: int) -> None:
+def allow_open_files(count: int) -> None:
     """The server inherits the limit, so this comes before it starts."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
