@@ -85,7 +85,7 @@ def _find(name: str) -> Any:
     return reduce(getattr, path.split("."), sys.modules[module])
 
 
-def _descendants(cls: type) -> Iterator[type]:
+def _descendants(cls: type[object]) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -39,7 +39,7 @@ def add_buckets(buckets: Iterable[Bucket], **_: Any) -> None:
         series = (metric, *(getattr(bucket, label) for label in LABELS[metric]))
         figures = [getattr(bucket, name) for name in TOTALS]
         sums[series] = list(map(add, sums.get(series, [0] * len(TOTALS)), figures))
-    rows = {
+    rows: dict[str, tuple[Any, ...]] = {
         hashlib.sha256(wire.encode(series)).hexdigest()[:32]: (series[0], series[1:], *figures)
         for series, figures in sums.items()
     }

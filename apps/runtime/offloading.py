@@ -66,5 +66,6 @@ class ByToolset(ThreadPoolExecutor):
 
     def submit(self, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         threads = current.get(None)
-        pool = threads.any if isinstance(threads, Threads) else super()
-        return pool.submit(function, *args, **kwargs)
+        if isinstance(threads, Threads):
+            return threads.any.submit(function, *args, **kwargs)
+        return super().submit(function, *args, **kwargs)

@@ -14,8 +14,8 @@ from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from apps.access import people
+from apps.access.tokens.addresses import is_loopback
 from apps.catalog import registry
-from apps.endpoint.origins import is_loopback
 from apps.runtime import connections
 from mcpplatform.management.base import PlatformCommand, add_tools_option
 
