@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from operator import add
+from operator import add, attrgetter
 from typing import Any
 
 from apps.monitoring.models import Total
@@ -39,14 +39,12 @@ def add_buckets(buckets: Iterable[Bucket], **_: Any) -> None:
         series = (metric, *(getattr(bucket, label) for label in LABELS[metric]))
         figures = [getattr(bucket, name) for name in TOTALS]
         sums[series] = list(map(add, sums.get(series, [0] * len(TOTALS)), figures))
-    rows: dict[str, tuple[Any, ...]] = {
-        hashlib.sha256(wire.encode(series)).hexdigest()[:32]: (series[0], series[1:], *figures)
-        for series, figures in sums.items()
-    }
+    rows = sorted((_row(series, figures) for series, figures in sums.items()), key=attrgetter("pk"))
     on_conflict = statements.adding(Total, *TOTALS)
-    commits.commit_all(
-        [
-            [statements.insert(Total(key, *rows[key]), on_conflict=on_conflict)]
-            for key in sorted(rows)
-        ]
-    )
+    commits.commit_all([[statements.insert(row, on_conflict=on_conflict)] for row in rows])
+
+
+def _row(series: tuple[str, ...], figures: list[float]) -> Total:
+    key = hashlib.sha256(wire.encode(series)).hexdigest()[:32]
+    totals = dict(zip(TOTALS, figures, strict=True))
+    return Total(id=key, metric=series[0], labels=series[1:], **totals)
