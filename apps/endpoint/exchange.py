@@ -29,6 +29,8 @@ HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
 WATCH_AFTER = 0.05
 # For a client that reads slowly, the oldest notifications are dropped.
 MAX_UNSENT = 1000
+# In the scope's state, from a server that has a quicker way to send a plain JSON answer.
+ANSWER_AT_ONCE = "mcpplatform.answer_at_once"
 
 _JSON = (b"content-type", b"application/json")
 _EVENT_STREAM = (
@@ -128,6 +130,10 @@ class Exchange(Link):
         if self.streaming or (status == 200 and body and not self.accepts(b"application/json")):
             await self.send_event(body, last=True)
             return
+        if status == 200 and not (more or self.extra_headers):
+            at_once = self.scope.get("state", {}).get(ANSWER_AT_ONCE)
+            if at_once and self.scope["method"] == "POST" and at_once(self.scope, body):
+                return
         fields = [_JSON, (b"content-length", b"%d" % len(body)), *self.extra_headers, *more]
         await self._send({"type": "http.response.start", "status": status, "headers": fields})
         await self._send({"type": "http.response.body", "body": body})

@@ -60,4 +60,5 @@ def test_every_package_that_the_product_and_its_tests_need_is_pinned():
             if applies and (child.extras or canonicalize_name(child.name) not in needed):
                 pending.append(child)
     pins = (CHECKOUT / "constraints.txt").read_text().split()
-    assert needed - {canonicalize_name(pin.partition("==")[0]) for pin in pins} == set()
+    unpinned = needed - {canonicalize_name(pin.partition("==")[0]) for pin in pins}
+    assert unpinned == {project["name"]}
