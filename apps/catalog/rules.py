@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from inspect import iscoroutinefunction
 from string import Formatter
 
 from apps.authoring import Approval, Toolset
@@ -43,6 +44,8 @@ def check_options(options: Options, signature: Signature) -> None:
          and not isinstance(options.approval.expires, timedelta), "expires must be a timedelta."),
         (isinstance(options.approval, Approval) and not is_quorum(options.approval.quorum),
          f"quorum must be a whole number from 1 to {MAX_QUORUM}."),
+        (any(map(iscoroutinefunction, (options.confirm, getattr(options.approval, "when", None)))),
+         "A function for confirm or when cannot be an async def."),
         (not isinstance(options.cache, timedelta), "cache must be a timedelta."),
         (options.confirm == "", "confirm is empty. Give a question, or True."),
         (not all(isinstance(text or "", str) for text in (options.title, options.description)),

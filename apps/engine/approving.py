@@ -67,6 +67,8 @@ def wait(
             execution.before_new_work()
             if _is_needed(execution, terms):
                 _request(execution, entry, terms, policy_id)
+            if seen := execution.store.revisions({}):  # It was waived for that state only.
+                entry.request = {"seen": seen}
             entry.end(State.DONE)
             execution.lease.write([entry])
         if entry.state == State.DONE:
@@ -91,7 +93,8 @@ def _is_needed(execution: Execution, terms: Approval) -> bool:
 def _request(execution: Execution, entry: Entry, terms: Approval, policy_id: str | None) -> None:
     run, message = execution.run, str(terms.message)
     workspaces = execution.store.snapshot(execution.handles)
-    entry.request = {"message": message, "team": terms.team, "seen": waits.revisions(workspaces)}
+    seen = execution.store.revisions(workspaces)
+    entry.request = {"message": message, "team": terms.team, "seen": seen}
     if policy_id:
         entry.request["policy"] = policy_id
     request = ApprovalRequest(

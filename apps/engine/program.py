@@ -18,7 +18,7 @@ from apps.engine.attempts import Step
 from apps.engine.calls import handles_in
 from apps.engine.execution import Execution
 from apps.engine.stops import Misuse
-from apps.engine.workflow import RunContext, RunWorkflow
+from apps.engine.workflow import GateContext, RunContext, RunWorkflow
 from apps.protocol import wire
 from apps.protocol.wire import JsonObject
 from apps.runs.states import Kind
@@ -35,8 +35,11 @@ _RENDERED = values.Rendered()
 def run(execution: Execution) -> JsonObject:
     operation = execution.operation
     execution.handles = handles_in(operation, execution.values)
+    execution.store.passed = execution.handles
     for handle in execution.handles if execution.journal.is_empty else ():
         execution.store.open(handle)
+    if execution.handles:
+        current_workspaces.set(GateContext(execution))
     if operation.options.confirm:
         waits.ask(execution, {"confirm": Confirm(_confirmation(execution))}, gate=True)
     if operation.in_background:
@@ -44,12 +47,15 @@ def run(execution: Execution) -> JsonObject:
     if operation.options.approval:
         approving.pass_gate(execution, operation.options.approval, _gate_message(execution))
     approving.pass_policies(execution, lambda: _gate_message(execution))
+    execution.store.consulted.clear()
     result = _workflow(execution) if operation.signature.is_workflow else _plain(execution)
     execution.journal.require_all_met()
     return result
 
 
 def _confirmation(execution: Execution) -> str:
+    if execution.journal.replaying:  # It has been put, and a workspace that it read may be gone.
+        return ""
     confirm = execution.operation.options.confirm
     if callable(confirm):
         return str(confirm(MappingProxyType(execution.values)))

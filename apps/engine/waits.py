@@ -12,7 +12,6 @@ from apps.engine import forms
 from apps.engine.execution import Execution
 from apps.engine.stops import Halted, Misuse, Released
 from apps.protocol.versions import CALL_TOOL
-from apps.protocol.wire import JsonObject
 from apps.runs import responses
 from apps.runs.models import Entry, Run
 from apps.runs.responses import Unusable
@@ -68,7 +67,8 @@ def _meet(execution: Execution, name: str, question: Question, gate: bool) -> tu
     if is_new:
         entry.request = request
         if kind == Kind.CONFIRM:
-            entry.request["seen"] = revisions(execution.store.snapshot(execution.handles))
+            store = execution.store
+            entry.request["seen"] = store.revisions(store.snapshot(execution.handles))
     return entry, is_new
 
 
@@ -93,7 +93,7 @@ def _put_in_console(execution: Execution, entries: list[Entry]) -> None:
     """Not a wait for input, so nothing that arrives at the endpoint can answer it."""
     run, workspaces = execution.run, execution.store.snapshot(execution.handles)
     for entry in entries:
-        entry.request["seen"] = revisions(workspaces)
+        entry.request["seen"] = execution.store.revisions(workspaces)
     confirmation = Confirmation(
         run_id=run.id,
         position=entries[0].position,
@@ -150,10 +150,6 @@ def _value_of(execution: Execution, question: Question, entry: Entry) -> Any:
     entry.value, entry.sealed = responses.for_storage(entry, answer | defaults)
     execution.lease.write([entry])
     return value
-
-
-def revisions(workspaces: JsonObject) -> dict[str, int]:
-    return {handle: shown["revision"] for handle, shown in workspaces.items()}
 
 
 def hold_to_what_was_seen(execution: Execution, entry: Entry) -> None:

@@ -29,6 +29,20 @@ M = TypeVar("M", bound=BaseModel)
 _MODEL_CALL = "model call #"
 
 
+class GateContext(ReadOnlyContext):
+    """For the functions given as `confirm=` and `when=`, which may read workspaces."""
+
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution.operation, execution.caller, execution.client, execution.link)
+        self.store = execution.store
+
+    def read(self, handle: Handle[M]) -> M:
+        return self.store.consult(handle)
+
+    def read_only_error(self) -> Exception:
+        return RuntimeError("A gate can read a workspace, but not change it.")
+
+
 class RunContext(ReadOnlyContext):
     def __init__(self, execution: Execution) -> None:
         super().__init__(execution.operation, execution.caller, execution.client, execution.link)

@@ -45,6 +45,8 @@ class Store:
         self._editing: set[str] = set()
         # By handle, the revision that a confirmation or an approval was given for.
         self.agreed: dict[str, int] = {}
+        self.consulted: dict[str, int] = {}  # The same, for what a gate's own function has read.
+        self.passed: list[Handle[Any]] = []  # The call's arguments.
         self.secrets: list[object] = []  # Those that it has opened, to be kept out of messages.
 
     def create(self, state: T, shared_with: str | None) -> Handle[T]:
@@ -74,6 +76,16 @@ class Store:
     def read(self, handle: Handle[T]) -> T:
         return self._load(handle, self.open(handle))
 
+    def consult(self, handle: Handle[T]) -> T:
+        """Read for a gate, whose verdict then holds for this revision only."""
+        workspace = self.open(handle)
+        self.consulted.setdefault(workspace.handle, workspace.revision)
+        return self._load(handle, workspace)
+
+    def revisions(self, snapshot: JsonObject) -> dict[str, int]:
+        """What an agreement rests on."""
+        return {handle: shown["revision"] for handle, shown in snapshot.items()} | self.consulted
+
     @contextmanager
     def edit(self, handle: Handle[T]) -> Iterator[T]:
         if handle.handle in self._editing:
@@ -83,7 +95,7 @@ class Store:
         self._editing.add(handle.handle)
         try:
             with transaction.atomic():
-                workspace = self.open(handle, lock=True)
+                workspace = self._lock(handle)
                 state = self._load(handle, workspace)
                 yield state
                 self._save(workspace, _checked_dump(state))
@@ -92,7 +104,7 @@ class Store:
 
     @transaction.atomic
     def close(self, handle: Handle[Any]) -> None:
-        workspace = self.open(handle, lock=True)
+        workspace = self._lock(handle)
         workspace.status, workspace.expires_at = Workspace.Status.CLOSED, clock.now()
         workspace.save(update_fields=["status", "expires_at"])
 
@@ -127,6 +139,13 @@ class Store:
             still_open = Workspace.objects.filter(pk=workspace.pk, status=Workspace.Status.OPEN)
             still_open.update(expires_at=renewed)
         return workspace
+
+    def _lock(self, handle: Handle[Any]) -> Workspace:
+        """Along with the call's other workspaces and in one order, or two calls could deadlock."""
+        if len(self.passed) > 1:
+            rows = Workspace.objects.filter(pk__in=[each.handle for each in self.passed])
+            list(rows.select_for_update(no_key=True).order_by("pk").values_list("pk"))
+        return self.open(handle, lock=True)
 
     def _problem(self, handle: Handle[Any], workspace: Workspace | None) -> str | None:
         if workspace is None or not self._may_use(workspace):
@@ -204,17 +223,17 @@ def _adapter(model: type[BaseModel]) -> TypeAdapter[Any]:
 def _checked_dump(state: BaseModel) -> Stored:
     """Assignments are not validated, and a state that cannot be read back must not be saved."""
     adapter = _adapter(type(state))
-    stored = storage.dump(adapter, state)
+    try:
+        stored = storage.dump(adapter, state)
+        storage.require_stable(adapter, storage.load(adapter, stored))
+    except ValidationError as error:
+        raise ToolError(f"The change was not saved, as it is invalid: {_summary(error)}.") from None
     limit = workspace_type(type(state)).max_bytes or settings.MCP_MAX_WORKSPACE_BYTES
     if (size := len(wire.encode(stored.open()))) > limit:
         raise ToolError(
             f"The workspace would hold {size:,} bytes, over its limit of {limit:,}. "
             "The change was not saved."
         )
-    try:
-        storage.require_stable(adapter, storage.load(adapter, stored))
-    except ValidationError as error:
-        raise ToolError(f"The change was not saved, as it is invalid: {_summary(error)}.") from None
     return stored
 
 

@@ -31,6 +31,7 @@ BROKEN = {
     "wrong context": ("@ts.tool\nasync def f(flow: Workflow): ...", 4, "AsyncWorkflow"),
     "placeholder": ("@ts.tool(confirm='{amuont}')\ndef f(amount): ...", 4, "'amuont'"),
     "empty confirm": ("@ts.tool(confirm='')\ndef f(): ...", 4, "confirm"),
+    "async confirm": ("async def q(a): ...\n@ts.tool(confirm=q)\ndef f(): ...", 5, "async def"),
     "approval": ("@ts.tool(approval='finance')\ndef f(): ...", 4, "Approval"),
     "expiry": ("@ts.tool(approval=Approval(expires=60))\ndef f(): ...", 4, "timedelta"),
     "contradiction": ("@ts.tool(read_only=True, atomic=True)\ndef f(): ...", 4, "read_only"),

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import time
 from datetime import timedelta
 from typing import Annotated
 
@@ -254,6 +255,51 @@ def test_a_gate_covers_the_workspace_as_it_was_seen(mcp, shop, connect, cart, do
         assert mcp.approval(reply).workspaces[cart]["state"] == {"items": []}
         mcp.approve(reply)
     assert "changed after" in client.result(reply).text and done == []
+
+
+def test_a_gate_can_read_the_workspace_that_it_is_about(mcp, shop, connect, cart):
+    def size(args):
+        return len(args["cart"].read().items)
+
+    @shop.tool(confirm=lambda args: f"Buy {size(args)}?", approval=Approval(when=size))
+    def checkout(flow: Workflow, cart: Handle[Cart]):
+        cart.close()
+        flow.confirm("receipt", "Want a receipt?")
+
+    client = connect()
+    assert client.call("checkout", cart=cart).accept().accept().text == "Done."
+    client.call("put", cart=(cart := client.call("open_cart").value), sku="yacht")
+    reply = client.call("checkout", cart=cart).accept()
+    assert mcp.approval(reply).message == "Buy 1?"
+
+
+def test_a_waived_approval_covers_only_the_state_that_was_read(shop, connect, cart, done):
+    def is_large(args):
+        items = args["cart"].read().items
+        client.call("put", cart=cart, sku="yacht")
+        return len(items)
+
+    @shop.tool(approval=Approval(when=is_large))
+    def checkout(cart: Handle[Cart]):
+        done.append(cart)
+
+    client = connect()
+    assert "changed after" in client.call("checkout", cart=cart).text and done == []
+
+
+def test_nested_edits_in_opposite_orders_all_survive(shop, connect, cart):
+    @shop.tool
+    def swap(one: Handle[Cart], other: Handle[Cart]):
+        with one.edit() as state:
+            time.sleep(0.01)
+            state.items.append(str(put(other, "a")))
+
+    client = connect()
+    carts = [cart, client.call("open_cart").value]
+    calls = [client.request("swap", one=carts[n % 2], other=carts[1 - n % 2]) for n in range(6)]
+    flights = list(map(client.start, calls))
+    assert [flight.result(60).text for flight in flights] == ["Done."] * 6
+    assert [len(client.call("items", cart=each).value) for each in carts] == [6, 6]
 
 
 def test_an_approval_still_covers_the_workspace_in_later_steps(mcp, shop, connect, cart, done):
