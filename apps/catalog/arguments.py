@@ -1,7 +1,5 @@
 """From the arguments that were sent to the values that a function takes."""
 
-import math
-from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -120,9 +118,7 @@ def _non_finite(values: dict[str, Any]) -> list[Problem]:
     return [
         Problem([name], "Input should be a finite number")
         for name, value in values.items()
-        for leaf in canonical.leaves(value)
-        if (isinstance(leaf, float) and not math.isfinite(leaf))
-        or (isinstance(leaf, Decimal) and not leaf.is_finite())
+        if canonical.has_non_finite(value)
     ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import TypeAdapter
+from pydantic_core import PydanticSerializationError
 
 from apps.authoring import EmbeddedResource, Handle, Message, ToolError, ToolResult
 from apps.authoring.content import Content
@@ -50,7 +51,17 @@ class ToolRenderer:
         if adapter is None or isinstance(value, ToolResult):
             return _untyped(value)
         checked = adapter.validator.validate_python(value, by_alias=True, by_name=True)
-        plain = adapter.serializer.to_python(checked, mode="json", by_alias=True, warnings="error")
+        try:
+            plain = adapter.serializer.to_python(
+                checked, mode="json", by_alias=True, warnings="error"
+            )
+        except PydanticSerializationError:
+            if schemas.has_validators(adapter):
+                raise
+            # Defaults and dataclasses are not validated, so a Decimal field may hold a plain 0.
+            fields = adapter.dump_python(checked, by_alias=False, round_trip=True, warnings=False)
+            checked = adapter.validate_python(fields, by_name=True)
+            plain = adapter.dump_python(checked, mode="json", by_alias=True, warnings="error")
         if self._has_floats:
             json.dumps(plain, allow_nan=False)  # Raises. Sent as null, NaN would break the schema.
         return _structured(plain, self._key)

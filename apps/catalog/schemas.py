@@ -129,6 +129,12 @@ def _without_null(schema: JsonObject) -> JsonObject:
     return {**schema, "anyOf": options} if options else schema
 
 
+def has_validators(adapter: TypeAdapter[Any]) -> bool:
+    """Whether validating runs code, which might change a value that is already valid."""
+    kinds = (str(node.get("type")) for node in core_nodes(adapter.core_schema))
+    return any(kind.startswith("function-") for kind in kinds)
+
+
 def core_nodes(node: Any) -> Iterator[dict[str, Any]]:
     """Every dict in a pydantic core schema."""
     if isinstance(node, dict):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError
 
 from apps.authoring import Caller, Client, Completion, Context, Handle, Llm
 from apps.catalog.operations import Operation
@@ -69,13 +70,17 @@ class ReadOnlyContext(Context):
     def progress(
         self, progress: float, total: float | None = None, message: str | None = None
     ) -> Awaitable[None]:
-        self.link.progress(progress, total, message)
+        text = None if message is None else str(message).encode(errors="backslashreplace").decode()
+        self.link.progress(progress, total, text)
         return SENT
 
     def log(self, data: object, level: LogLevel = "info") -> Awaitable[None]:
         if level not in SEVERITY:
             raise ValueError(f"The log level must be one of {', '.join(SEVERITY)}.")
-        self.link.log(data, level, self.operation.name)
+        try:
+            self.link.log(data, level, self.operation.name)
+        except (ValueError, PydanticSerializationError):  # A log line must not fail the call.
+            self.link.log(ascii(data), level, self.operation.name)
         return SENT
 
     def create_workspace(self, state: M, *, team: str | None = None) -> Handle[M]:

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, Protocol, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from apps.catalog import schemas
 from apps.engine.stops import Misuse
@@ -14,6 +14,9 @@ from apps.protocol import wire
 from apps.protocol.wire import JsonObject
 from apps.runtime import storage
 from apps.runtime.storage import Stored
+
+# By default bytes are stored as UTF-8 text, which a file's rarely are.
+_BINARY = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
 
 class Codec(Protocol):
@@ -37,11 +40,11 @@ class Rendered:
 
 class Typed:
     def __init__(self, hint: Any) -> None:
-        self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        config = _BINARY if hint in (bytes, bytes | None, list[bytes]) else None
+        self._adapter: TypeAdapter[Any] = TypeAdapter(hint, config=config)
         # Kept in the journal, to check what a person gives as the value of a step in doubt.
         self.schema = schemas.generate(self._adapter, "validation") or None
-        kinds = (str(node.get("type")) for node in schemas.core_nodes(self._adapter.core_schema))
-        self._has_validators = any(kind.startswith("function-") for kind in kinds)
+        self._has_validators = schemas.has_validators(self._adapter)
 
     def dump(self, value: Any) -> Stored:
         checked = self._adapter.validate_python(value, by_alias=True, by_name=True)

@@ -67,7 +67,11 @@ def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:
     from apps.runtime import raw_schemas
 
     fields = schema.get("properties", {})
-    known = {name: value for name, value in content.items() if name in fields and value is not None}
+    known = {
+        name: value
+        for name, value in content.items()
+        if name in fields and not _is_left_out(value, fields[name])
+    }
     # The validator's own messages repeat the value, which may be a secret.
     problems = [
         f"{error.absolute_path[0]} must have {error.validator} {error.validator_value!r}"
@@ -80,3 +84,13 @@ def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:
     if problems:
         raise Unusable("; ".join(dict.fromkeys(problems)))
     return known
+
+
+def _is_left_out(value: Json, field: Json) -> bool:
+    """Forms send an untouched field as null or as "", which only free text can mean."""
+    if value != "" or not isinstance(field, dict):
+        return value is None
+    choices = field.get("enum") or [each.get("const") for each in field.get("oneOf", ())]
+    if choices:
+        return "" not in choices
+    return field.get("type", "string") != "string" or "format" in field or "minLength" in field

@@ -115,6 +115,14 @@ def secrets_in(value: Any) -> list[Any]:
     return [leaf.get_secret_value() for leaf in leaves(value) if isinstance(leaf, SECRETS)]
 
 
+def has_non_finite(value: Any) -> bool:
+    return any(
+        (isinstance(leaf, float) and not math.isfinite(leaf))
+        or (isinstance(leaf, decimal.Decimal) and not leaf.is_finite())
+        for leaf in leaves(value)
+    )
+
+
 def input_name(name: str, field: FieldInfo) -> str:
     """The key under which a model takes this field."""
     alias = field.validation_alias

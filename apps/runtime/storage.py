@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
+from pydantic_core import PydanticSerializationError
 
 from apps.authoring import Handle
 from apps.protocol import wire
@@ -28,7 +29,18 @@ class Unstable(TypeError):
 
 
 def dump(adapter: TypeAdapter[Any], value: Any) -> Stored:
-    options: dict[str, Any] = {"by_alias": True, "round_trip": True, "warnings": "error"}
+    if canonical.has_non_finite(value):
+        raise ValueError("NaN and infinity cannot be stored: JSON would turn them into null.")
+    try:
+        return _dump(adapter, value, "error")
+    except PydanticSerializationError:
+        # Defaults and assignments are not validated, so a Decimal field may hold a plain 0.
+        return _dump(adapter, load(adapter, _dump(adapter, value, "none")), "error")
+
+
+def _dump(adapter: TypeAdapter[Any], value: Any, warnings: str) -> Stored:
+    # By name, since a field may be written under an alias that it is not read by.
+    options: dict[str, Any] = {"by_alias": False, "round_trip": True, "warnings": warnings}
     shown = wire.decode(adapter.dump_json(value, fallback=handle_as_text, **options))
     if not (secrets := canonical.secrets_in(value)):
         return Stored(shown, "")
