@@ -28,6 +28,7 @@ usage: mcpplatform COMMAND [options]
   grant     let another team or user use a toolset
   limit     limit the rate of requests by caller, team or tool
   traffic   see who uses which revision, and retire old ones
+  audit     find what an existing server must change for 2026-07-28
 
 Each takes --help. Django's own commands work too: mcpplatform help
 """
@@ -46,6 +47,10 @@ def main() -> None:
         from mcpplatform import starter
 
         return starter.main(arguments[1:])
+    if arguments[0] == "audit":  # The same.
+        from mcpplatform import audit
+
+        sys.exit(audit.main(arguments[1:]))
     if arguments[0] == "demo":
         from mcpplatform.demo import configure
 

@@ -1,0 +1,123 @@
+"""What is asked of a server once there is a way to talk to it. Nothing here calls a tool."""
+
+from collections.abc import AsyncIterator
+
+from apps.protocol import errors, versions
+from apps.protocol.wire import JsonObject
+from apps.scanner.channels import METHOD, NAME, VERSION, Changes, Channel, Session
+from apps.scanner.remote import Reply, object_in
+from apps.scanner.report import Report
+
+DISCOVER = "server/discover"
+LISTINGS, MAX_PAGES = 3, 100
+FOREIGN_ORIGIN = "https://audit.invalid"
+
+# Each method's capability, and the field that holds its entries.
+_LISTS = {
+    "tools/list": ("tools", "tools"),
+    "prompts/list": ("prompts", "prompts"),
+    "resources/list": ("resources", "resources"),
+    "resources/templates/list": ("resources", "resourceTemplates"),
+}
+# Requests that carry Mcp-Name, for things that no server has.
+_NAMED = {
+    "prompts": (versions.GET_PROMPT, {"name": "mcpplatform-audit-absent"}),
+    "resources": (versions.READ_RESOURCE, {"uri": "mcpplatform-audit://absent"}),
+}
+
+
+def harmless_method(capabilities: JsonObject) -> str:
+    """Of those that a server with a handshake should answer."""
+    return next((name for name, (needs, _) in _LISTS.items() if needs in capabilities), "ping")
+
+
+async def lists(channel: Channel, capabilities: JsonObject, report: Report) -> None:
+    for method, (capability, field) in _LISTS.items():
+        if capability not in capabilities:
+            continue
+        first = [page async for page in _pages(channel, method)]
+        if not first[-1].ok:
+            if field != "resourceTemplates":  # A server may have resources and no templates.
+                report.add("listing", f"{method} was answered with {first[-1]}")
+        elif first[-1].result.get("nextCursor"):
+            report.unchecked.append(f"{method}: it has over {MAX_PAGES} pages")
+        else:
+            result_fields(method, first, report)
+            await _order(channel, method, _names(first, field), report)
+
+
+def result_fields(method: str, pages: list[Reply], report: Report) -> None:
+    results = [page.result for page in pages]
+    if not all(each.get("resultType") == "complete" for each in results):
+        report.add("result_type", f"{method} has no resultType")
+    valid = {
+        "ttlMs": all(_is_duration(each.get("ttlMs")) for each in results),
+        "cacheScope": all(each.get("cacheScope") in ("public", "private") for each in results),
+    }
+    if wrong := [name for name in valid if not valid[name]]:
+        report.add("cache_hints", f"{method} has no valid {' or '.join(wrong)}")
+
+
+async def origin(channel: Channel, method: str, report: Report) -> None:
+    reply = await channel.ask(method, changes={"Origin": FOREIGN_ORIGIN})
+    if reply.ok:
+        report.add("origin", f"{method} from the origin {FOREIGN_ORIGIN} was served")
+
+
+async def headers(channel: Channel, capabilities: JsonObject, report: Report) -> None:
+    wrong: list[tuple[str, str, JsonObject, Changes]] = [
+        (f"no {METHOD}", DISCOVER, {}, {METHOD: None}),
+        (f"a wrong {METHOD}", DISCOVER, {}, {METHOD: "prompts/list"}),
+        (f"a wrong {VERSION}", DISCOVER, {}, {VERSION: "2099-01-01"}),
+    ]
+    if named := next((_NAMED[each] for each in _NAMED if each in capabilities), None):
+        wrong.append((f"a wrong {NAME}", *named, {NAME: "another"}))
+    for fault, method, params, changes in wrong:
+        reply = await channel.ask(method, params, changes)
+        # A version in the header that is both unknown and wrong may be refused as either.
+        codes = [errors.HEADER_MISMATCH, *[errors.UNSUPPORTED_VERSION] * (VERSION in changes)]
+        _expect(reply, codes, f"{method} with {fault}", report)
+    reply = await Channel(channel.remote, "2099-01-01").ask(DISCOVER)
+    _expect(reply, [errors.UNSUPPORTED_VERSION], f"{DISCOVER} of an unknown version", report)
+
+
+async def old_headers(session: Session, method: str, report: Report) -> None:
+    if (await session.ask(method, changes={METHOD: "completion/complete"})).ok:
+        report.add("header_checks", f"{method} with a wrong {METHOD} was served")
+
+
+def _is_duration(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
+
+
+def _expect(reply: Reply, codes: list[int], request: str, report: Report) -> None:
+    if reply.status != 400 or reply.error.get("code") not in codes:
+        outcome = "served" if reply.ok else f"answered with {reply}"
+        report.add("header_checks", f"{request} was {outcome}")
+
+
+async def _order(channel: Channel, method: str, first: list[str], report: Report) -> None:
+    for _ in range(LISTINGS - 1):
+        pages = [page async for page in _pages(channel, method)]
+        if not pages[-1].ok:
+            report.add("listing", f"{method} worked once, then was answered with {pages[-1]}")
+            return
+        if (names := _names(pages, _LISTS[method][1])) != first:
+            what = "order" if sorted(names) == sorted(first) else "entries"
+            report.add("stable_order", f"{method} changed its {what} between two requests")
+            return
+
+
+async def _pages(channel: Channel, method: str) -> AsyncIterator[Reply]:
+    params: JsonObject = {}
+    for _ in range(MAX_PAGES):
+        yield (page := await channel.ask(method, params))
+        if not (cursor := page.result.get("nextCursor")):
+            return
+        params = {"cursor": cursor}
+
+
+def _names(pages: list[Reply], field: str) -> list[str]:
+    listed = [page.result.get(field) for page in pages]
+    entries = [object_in(each) for page in listed if isinstance(page, list) for each in page]
+    return [str(each.get("uri") or each.get("name")) for each in entries]
