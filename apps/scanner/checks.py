@@ -36,7 +36,9 @@ async def lists(channel: Channel, capabilities: JsonObject, report: Report) -> N
         if capability not in capabilities:
             continue
         first = [page async for page in _pages(channel, method)]
-        if not first[-1].ok:
+        if first[-1].refused:
+            report.unchecked.append(f"{method}: it wants valid credentials ({first[-1]})")
+        elif not first[-1].ok:
             if field != "resourceTemplates":  # A server may have resources and no templates.
                 report.add("listing", f"{method} was answered with {first[-1]}")
         elif first[-1].result.get("nextCursor"):

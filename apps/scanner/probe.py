@@ -14,7 +14,11 @@ from apps.scanner.checks import DISCOVER
 from apps.scanner.remote import Remote, Reply, object_in, origin_of, strings_in
 from apps.scanner.report import AuditError, Report
 
-_REFUSED = (401, 403)
+# The default names in AWS, Google Cloud, Azure, ingress-nginx, HAProxy and Cloudflare.
+_PINNING_COOKIES = {
+    *("AWSALB", "AWSELB", "GCLB", "ARRAffinity", "ApplicationGatewayAffinity"),
+    *("INGRESSCOOKIE", "SERVERID", "__cflb"),
+}
 
 
 def probe(target: str, credentials: Mapping[str, str], patience: float) -> Report:
@@ -50,14 +54,16 @@ async def _discover(remote: Remote) -> Reply:
     reply = await Channel(remote).ask(DISCOVER)
     if not (300 <= reply.status < 400 and (location := reply.headers.get("location"))):
         return reply
-    if origin_of(moved := remote.url.join(location)) != origin_of(remote.url):
+    async with remote.waiting():  # For its wording of an address that is not valid.
+        moved = remote.url.join(location)
+    if origin_of(moved) != origin_of(remote.url):
         raise AuditError(f"{remote.url} redirects to {moved}. Audit that address, if you trust it.")
     remote.url = moved
     return await Channel(remote).ask(DISCOVER)
 
 
 async def _examine(remote: Remote, discovery: Reply, report: Report) -> None:
-    if discovery.status in _REFUSED:
+    if discovery.refused:
         advice = "Check them" if remote.credentials else "Set MCP_AUDIT_TOKEN, or use --header"
         report.unchecked.append(
             f"all but OAuth: it wants valid credentials ({discovery}). {advice}."
@@ -66,12 +72,20 @@ async def _examine(remote: Remote, discovery: Reply, report: Report) -> None:
         await _examine_modern(Channel(remote), discovery, report)
     else:
         await _examine_old(remote, discovery, report)
+    for name in sorted(_PINNING_COOKIES & {each.name for each in remote.client.cookies.jar}):
+        report.add("sticky_routing", f"a load balancer sets the cookie {name}")
+    await _examine_sign_in(remote, report)
+
+
+async def _examine_sign_in(remote: Remote, report: Report) -> None:
     anonymous = replace(remote, credentials={})
     remote.client.cookies.clear()
-    refusal = await Channel(anonymous).ask(DISCOVER) if remote.credentials else discovery
-    report.facts["credentials"] = "needed" if refusal.status in _REFUSED else "not needed"
-    if refusal.status in _REFUSED:
-        await oauth.check(anonymous, refusal, report)
+    reply = await Channel(anonymous).ask(DISCOVER)
+    if not reply.refused:  # Some servers let anyone discover them.
+        reply = await Channel(anonymous).ask("tools/list")
+    report.facts["credentials"] = "needed" if reply.refused else "not needed to list tools"
+    if reply.status == 401:
+        await oauth.check(anonymous, reply, report)
 
 
 async def _examine_modern(channel: Channel, discovery: Reply, report: Report) -> None:

@@ -46,6 +46,10 @@ class Reply:
         return isinstance(self.body.get("result"), dict)
 
     @property
+    def refused(self) -> bool:
+        return self.status in (401, 403)
+
+    @property
     def result(self) -> JsonObject:
         return object_in(self.body.get("result"))
 
@@ -77,6 +81,8 @@ class Remote:
         url: httpx2.URL | None = None,
     ) -> Reply:
         async with self.waiting(url), self.open(verb, headers, body, url) as response:
+            if response.status_code == 429:  # Any check would take it for a wrong answer.
+                raise AuditError(f"{response.url} limits the rate of requests (HTTP 429).")
             if is_stream(response) and body and "id" in body:
                 answer = await answer_in(aiter(httpx2.EventSource(response, MAX_MEGABYTES << 20)))
             else:

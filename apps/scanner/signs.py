@@ -69,6 +69,7 @@ SIGNS = [
             r"\b(?:ctx|context|extra)\.[sS]ession\.(?:id|ID|session_id)\b",
             r"\b(?:req|request)\.Session\.ID\(\)|\b[sS]ession\.SessionID\(\)",
             r"\{[^{}]{0,60}\bsessionId\b[^{}]{0,60}\} = (?:extra|ctx|context)\b",
+            r", \{[^{}]{0,60}\bsessionId\b[^{}]{0,60}\}\) ?=>",
             r"\bid\((?:ctx|context)\.session\)|\[(?:ctx|context)\.session\]",
             r"\bGetSessionID\b|\bWithSessionIdManager\(|\bLocalSessionManager\b",
         ],

@@ -31,7 +31,7 @@ def scan(target: str, excluded: Sequence[str] = ()) -> Report:
         hint = " A server's address begins with http:// or https://." if ":" in target else ""
         raise AuditError(f"{target!r} cannot be read: {error.strerror}.{hint}") from None
     read = lines = 0
-    for path in files.under(root, [glob.rstrip("/") for glob in excluded], report):
+    for path in files.under(root, [str(Path(glob)) for glob in excluded], report):
         if (text := files.text_of(path, report)) is not None:
             read += 1
             lines += text.count("\n") + (text[-1:] not in ("", "\n"))

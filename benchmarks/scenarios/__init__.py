@@ -1,6 +1,7 @@
 """One module for each scenario, with its targets."""
 
 from benchmarks.scenarios import (
+    audit,
     console,
     idle,
     isolation,
@@ -28,4 +29,5 @@ SCENARIOS = {
     "isolation": isolation.run,
     "overload": overload.run,
     "console": console.run,
+    "audit": audit.run,
 }
