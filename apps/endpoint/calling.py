@@ -19,6 +19,7 @@ from apps.protocol import headers, replies
 from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
+from apps.runs import responses
 from apps.runs.states import KeySource
 from apps.runtime import lanes
 
@@ -47,7 +48,13 @@ async def get_prompt(exchange: Exchange, caller: Caller, request: Request) -> Js
     if operation is None:
         raise ProtocolError(f"Unknown prompt {quote(name)}.")
     try:
-        given = operation.parser.decode(request.params.arguments)
+        fields = operation.parser.schema["properties"]
+        given = {
+            key: value
+            for key, value in operation.parser.decode(request.params.arguments).items()
+            # A person fills in a prompt's arguments, as a form.
+            if value != "" or not responses.is_left_out(value, fields.get(key))
+        }
         return await _start(exchange, caller, request, operation, name, given)
     except InvalidArguments as error:
         raise ProtocolError(str(error)) from None

@@ -24,6 +24,7 @@ from apps.runtime import clock, connections
 from apps.runtime.scrubbing import scrub
 from apps.runtime.storage import Stored
 from apps.traffic.signals import Health
+from apps.workspaces.store import Overtaken
 
 FIRST_BACK_OFF = timedelta(milliseconds=500)
 LONGEST_BACK_OFF = timedelta(minutes=10)
@@ -72,7 +73,8 @@ class Attempt:
 
     def _make_outside_the_database(self) -> None:
         try:
-            stored = self._work()
+            with self._execution.store.lent_to_step(self._execution.just_agreed):
+                stored = self._work()
         except _FROM_AUTHORS_CODE as error:
             self._on_error(error, in_time=self._verdict.acquire(blocking=False))
             return
@@ -118,7 +120,7 @@ class Attempt:
         return self._step.codec.dump(value)
 
     def _on_error(self, error: BaseException, *, in_time: bool) -> None:
-        if isinstance(error, ToolError):
+        if isinstance(error, ToolError) and not isinstance(error, Overtaken):
             self._fail(self._entry, error, "")
             self._record(in_time)
         elif not in_time:
@@ -131,14 +133,15 @@ class Attempt:
     def _after_surprise(self, entry: Entry, error: BaseException) -> None:
         """Put the run in doubt, or have it try again, or else mark `entry` failed."""
         execution, kind = self._execution, self._step.kind
-        explains_itself = isinstance(error, ProtocolError | StepTimeout | LlmError)
+        explains_itself = isinstance(error, ProtocolError | StepTimeout | LlmError | Overtaken)
         fault = "" if explains_itself else self._report(error)
         if kind == Kind.STEP and (execution.run.guarded or not self._step.is_body):
             cause = "it timed out" if isinstance(error, StepTimeout) else str(error)
             cause = scrub(cause, execution.hidden)
             self._doubt(f"internal error {fault}" if fault else cause, fault)
         self._fail(entry, error, fault)
-        repeatable = kind == Kind.IDEMPOTENT_STEP and not isinstance(error, ProtocolError)
+        lasting = isinstance(error, ProtocolError | Overtaken)
+        repeatable = kind == Kind.IDEMPOTENT_STEP and not lasting
         if repeatable and entry.attempt <= execution.operation.options.retries:
             entry.state = State.AGAIN
             pause = FIRST_BACK_OFF * 2 ** min(entry.attempt - 1, 20)

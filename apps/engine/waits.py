@@ -33,10 +33,10 @@ def ask(execution: Execution, questions: Mapping[str, Question], *, gate: bool =
         entries = [entry for entry, _ in met.values()]
         if new := [entry for entry, is_new in met.values() if is_new]:
             _put(execution, new)
-        refused = [entry for entry in entries if entry.state in (State.DECLINED, State.EXPIRED)]
+        refused = [entry for entry in entries if entry.state != State.DONE]
         if not refused:
             return _read_answers(execution, questions, entries)
-    raise refusal(refused[0])
+    raise refusal(min(refused, key=lambda entry: entry.state == State.WITHDRAWN))
 
 
 def sleep(execution: Execution, name: str, duration: timedelta) -> None:
@@ -168,7 +168,7 @@ def refusal(entry: Entry) -> Exception:
         reason = f": {entry.value['reason']}" if entry.value["reason"] else "."
         return Rejected(f"Rejected by {entry.value['by']} of {entry.request['team']}{reason}")
     what = f"{Kind(entry.kind).label.lower()} {entry.name!r}"
-    if entry.state == State.EXPIRED:
+    if entry.state != State.DECLINED:
         return Expired(f"The {what} expired unanswered, so the call went no further.")
     verb = "dismissed (cancelled)" if entry.value["action"] == "cancel" else "declined"
     return Declined(f"The {what} was {verb}, so the call went no further.")

@@ -70,7 +70,7 @@ def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:
     known = {
         name: value
         for name, value in content.items()
-        if name in fields and not _is_left_out(value, fields[name])
+        if name in fields and not is_left_out(value, fields[name])
     }
     # The validator's own messages repeat the value, which may be a secret.
     problems = [
@@ -86,7 +86,7 @@ def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:
     return known
 
 
-def _is_left_out(value: Json, field: Json) -> bool:
+def is_left_out(value: Json, field: Json) -> bool:
     """Forms send an untouched field as null or as "", which only free text can mean."""
     if value != "" or not isinstance(field, dict):
         return value is None

@@ -37,6 +37,10 @@ _open_workspaces = Quota(
 )
 
 
+class Overtaken(ToolError):
+    """A step lost a workspace that it was using, perhaps after its effect."""
+
+
 class Store:
     def __init__(self, caller: Caller, toolset: Toolset, run_id: str = "") -> None:
         self._caller = caller
@@ -47,6 +51,7 @@ class Store:
         self.agreed: dict[str, int] = {}
         self.consulted: dict[str, int] = {}  # The same, for what a gate's own function has read.
         self.passed: list[Handle[Any]] = []  # The call's arguments.
+        self._in_use: set[str] | None = None  # By the step in progress.
         self.secrets: list[object] = []  # Those that it has opened, to be kept out of messages.
 
     def create(self, state: T, shared_with: str | None) -> Handle[T]:
@@ -121,7 +126,31 @@ class Store:
                 }
         return shown
 
+    @contextmanager
+    def lent_to_step(self, just_checked: Iterable[str]) -> Iterator[None]:
+        self._in_use = set(just_checked)
+        try:
+            yield
+        finally:
+            self._in_use = None
+
     def open(self, handle: Handle[Any], *, lock: bool = False) -> Workspace:
+        try:
+            workspace = self._open(handle, lock)
+        except ToolError:
+            if handle.handle in (self._in_use or ()):
+                message = f"Workspace {_short(handle)} changed or ended while this call used it."
+                raise Overtaken(message) from None
+            raise
+        if not scopes.allows(self._caller, workspace.toolset, writes=lock):
+            needed = scopes.needed(workspace.toolset, writes=lock)
+            raise ToolError(f"Workspace {_short(handle)} needs a token with the scope '{needed}'.")
+        if self._in_use is not None:
+            self._in_use.add(handle.handle)
+        _slide_expiry(workspace, workspace_type(handle.model).ttl)
+        return workspace
+
+    def _open(self, handle: Handle[Any], lock: bool) -> Workspace:
         rows = Workspace.objects.select_for_update(no_key=True) if lock else Workspace.objects.all()
         workspace = rows.filter(pk=handle.handle).first() if _is_handle(handle.handle) else None
         if problem := self._problem(handle, workspace):
@@ -129,15 +158,7 @@ class Store:
             advice = toolset.handles.advice(workspace_type(handle.model).name)
             raise ToolError(f"Workspace {_short(handle)} {problem}. {advice}")
         assert workspace
-        if not scopes.allows(self._caller, workspace.toolset, writes=lock):
-            needed = scopes.needed(workspace.toolset, writes=lock)
-            raise ToolError(f"Workspace {_short(handle)} needs a token with the scope '{needed}'.")
         self._require_as_agreed(handle, workspace)
-        ttl = workspace_type(handle.model).ttl
-        renewed = clock.now() + ttl
-        if renewed - workspace.expires_at > min(SMALLEST_SLIDE, ttl / 100):
-            still_open = Workspace.objects.filter(pk=workspace.pk, status=Workspace.Status.OPEN)
-            still_open.update(expires_at=renewed)
         return workspace
 
     def _lock(self, handle: Handle[Any]) -> Workspace:
@@ -213,6 +234,13 @@ class Store:
             run_id=self._run_id,
             username=self._caller.username,
         )
+
+
+def _slide_expiry(workspace: Workspace, ttl: timedelta) -> None:
+    renewed = clock.now() + ttl
+    if renewed - workspace.expires_at > min(SMALLEST_SLIDE, ttl / 100):
+        still_open = Workspace.objects.filter(pk=workspace.pk, status=Workspace.Status.OPEN)
+        still_open.update(expires_at=renewed)
 
 
 @cache

@@ -15,7 +15,7 @@ from django.db import transaction
 from django.db.backends.utils import CursorWrapper
 from pydantic import AfterValidator, BaseModel, Field
 
-from mcpplatform import Approval, AsyncWorkflow, Toolset, Workflow
+from mcpplatform import Approval, AsyncWorkflow, Confirm, Declined, Toolset, Workflow
 from tests.engine import ledger
 
 
@@ -65,6 +65,22 @@ def test_a_confirmation_does_not_cover_a_message_that_has_changed(tool, connect,
 
     assert_stopped(connect().call("buy").accept(), "other inputs")
     assert done == []
+
+
+def test_a_confirmation_that_was_withdrawn_never_counts_as_given(shop, connect, done):
+    together = iter([True])
+
+    @shop.tool
+    def pay(flow: Workflow):
+        questions = {"gift": Confirm("Wrap it?"), "pay": Confirm("Pay?")}
+        if next(together, False):
+            flow.ask_all(**questions)
+        with suppress(Declined):
+            flow.ask_all(gift=questions["gift"])
+        flow.ask_all(pay=questions["pay"])
+        flow.step("charge", done.append, 1)
+
+    assert connect().call("pay").answer(gift=False).is_error and done == []
 
 
 def test_a_wait_inside_a_step_is_refused_and_the_step_is_not_repeated(shop, connect, done):

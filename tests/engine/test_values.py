@@ -103,5 +103,10 @@ def test_a_blank_field_of_a_form_is_one_left_out_unless_it_is_free_text(shop, co
     def deliver(flow: Workflow) -> Delivery:
         return flow.ask("how", "How?", Delivery)
 
+    @shop.prompt
+    def plan(floor: int = 0, note: str = "none") -> str:
+        return f"{floor} [{note}]"
+
+    assert "0 []" in str(connect().prompt("plan", floor="", note="").result)
     reply = connect().call("deliver").answer(how=dict.fromkeys(Delivery.model_fields, ""))
     assert reply.value == {"day": None, "floor": 0, "slot": "early", "note": ""}

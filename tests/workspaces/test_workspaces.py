@@ -287,6 +287,25 @@ def test_a_waived_approval_covers_only_the_state_that_was_read(shop, connect, ca
     assert "changed after" in client.call("checkout", cart=cart).text and done == []
 
 
+@pytest.mark.parametrize("reads_first", [True, False])
+def test_a_step_that_loses_its_workspace_midway_is_not_taken_for_undone(
+    mcp, shop, connect, cart, done, reads_first
+):
+    @shop.tool(idempotency_key="cart", confirm=None if reads_first else True)
+    def checkout(cart: Handle[Cart]):
+        done.append(cart.read().items if reads_first else [])
+        client.call("put", cart=cart, sku="yacht")
+        if reads_first:
+            client.call("close", cart=cart)
+        cart.close()
+
+    client = connect()
+    reply = client.call("checkout", cart=cart)
+    reply = reply if reads_first else reply.accept()
+    assert mcp.run(reply).status == "in_doubt" and "while this call used it" in reply.text
+    assert client.call("checkout", cart=cart).run_id == reply.run_id and done == [[]]
+
+
 def test_nested_edits_in_opposite_orders_all_survive(shop, connect, cart):
     @shop.tool
     def swap(one: Handle[Cart], other: Handle[Cart]):
