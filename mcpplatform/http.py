@@ -8,7 +8,7 @@ import time
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from apps.endpoint.exchange import ANSWER_AT_ONCE
+from apps.protocol.replies import ANSWER_AT_ONCE
 
 _HEAD = b"HTTP/1.1 200 OK\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 

@@ -29,8 +29,6 @@ HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
 WATCH_AFTER = 0.05
 # For a client that reads slowly, the oldest notifications are dropped.
 MAX_UNSENT = 1000
-# In the scope's state, from a server that has a quicker way to send a plain JSON answer.
-ANSWER_AT_ONCE = "mcpplatform.answer_at_once"
 
 _JSON = (b"content-type", b"application/json")
 _EVENT_STREAM = (
@@ -131,7 +129,7 @@ class Exchange(Link):
             await self.send_event(body, last=True)
             return
         if status == 200 and not (more or self.extra_headers):
-            at_once = self.scope.get("state", {}).get(ANSWER_AT_ONCE)
+            at_once = self.scope.get("state", {}).get(replies.ANSWER_AT_ONCE)
             if at_once and self.scope["method"] == "POST" and at_once(self.scope, body):
                 return
         fields = [_JSON, (b"content-length", b"%d" % len(body)), *self.extra_headers, *more]

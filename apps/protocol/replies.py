@@ -4,6 +4,9 @@ from apps.protocol.errors import ProtocolError
 from apps.protocol.requests import RequestId
 from apps.protocol.wire import JsonObject, encode
 
+# In an ASGI scope's state, from a server that has a quicker way to send a plain JSON answer.
+ANSWER_AT_ONCE = "mcpplatform.answer_at_once"
+
 
 def result(request_id: RequestId, fields: JsonObject, meta: JsonObject) -> bytes:
     if "_meta" in fields:
