@@ -2,6 +2,7 @@
 
 import logging
 import re
+import uuid
 
 from django.conf import settings
 from django.db import transaction
@@ -92,20 +93,26 @@ class Validator(OAuth2Validator):  # type: ignore[misc]
 
     @transaction.atomic
     def save_bearer_token(self, token: JsonObject, request: Request) -> None:
+        """oauthlib answers with `token` as this leaves it."""
         user, client, refreshed = request.user, request.client, getattr(request, "refreshed", None)
         consents.take_turn(user)
-        if request.grant_type == "authorization_code":
-            first = Grant.objects.filter(code=request.code).delete()[0]
-        else:
-            first = issued.use_up(refreshed) if refreshed else True
-        if not (first and consents.scopes_given(user, client.client_id)):
+        is_spent = request.grant_type == "authorization_code" and (
+            not Grant.objects.filter(code=request.code).delete()[0]
+        )
+        if is_spent or not consents.scopes_given(user, client.client_id):
             raise oauth2.InvalidGrantError(request=request)
+        family = refreshed.token_family if refreshed else uuid.uuid4()
+        if refreshed and not issued.use_up(refreshed):
+            if (latest := issued.latest_after(request.refresh_token, family)) is None:
+                raise oauth2.InvalidGrantError(request=request)
+            token.update(latest)
+            return
+        if refreshed:
+            token.update(issued.successors(request.refresh_token, family))
         resource = request.extra_credentials["resource"]
         access = issued.store_access(token["access_token"], client, user, request.scopes, resource)
         if "refresh_token" in token:
-            issued.store_refresh(
-                token["refresh_token"], access, refreshed and refreshed.token_family
-            )
+            issued.store_refresh(token["refresh_token"], access, family)
 
 
 def _require_s256(request: Request) -> JsonObject:

@@ -141,7 +141,8 @@ def test_a_code_needs_its_verifier_client_and_redirect_and_works_once(app, ann):
         app.exchange(Grant.objects.get().code),
     ]
     assert [each.status_code for each in refusals] == [400] * 5
-    assert _at_once(lambda: app.exchange(code)) == [200, 400, 400, 400]
+    answers = _at_once(lambda: app.exchange(code))
+    assert sorted(each.status_code for each in answers) == [200, 400, 400, 400]
     assert AccessToken.objects.count() == 1
 
 
@@ -213,16 +214,29 @@ def test_a_token_expires_and_a_refresh_replaces_it_without_emptying_caches(app, 
 
 def test_a_refresh_sent_twice_at_once_costs_the_client_nothing(app):
     first = app.tokens()
-    assert _at_once(lambda: app.refresh(first)) == [200, 400, 400, 400]
+    answers = [each.json() for each in _at_once(lambda: app.refresh(first))]
+    [(access, _)] = {(each["access_token"], each["refresh_token"]) for each in answers}
     assert RefreshToken.objects.filter(revoked=None).count() == 1
-    assert status(first["access_token"]) == 200
+    assert (status(first["access_token"]), status(access)) == (200, 200)
+
+
+def test_a_repeated_refresh_gets_the_newest_tokens_unless_they_were_handed_back(app, ann, mcp):
+    first, _other_device = app.tokens(), app.tokens()
+    third = app.refresh(app.refresh(first).json(), scope="mcp:read").json()
+    mcp.move_clock(seconds=20)
+    repeated = app.refresh(first).json()
+    assert repeated.pop("expires_in") <= third.pop("expires_in") - 20
+    assert repeated == third
+    assert App(ann).refresh(first).status_code == 400
+    app.post("/oauth/revoke", token=third["refresh_token"])
+    assert app.refresh(first).status_code == 400
 
 
 def test_a_refresh_token_used_again_later_ends_the_consent(app, mcp):
     first = app.tokens()
     second = app.refresh(first).json()
     assert status(second["access_token"]) == 200
-    mcp.move_clock(minutes=1)
+    mcp.move_clock(minutes=2)
     assert app.refresh(first).status_code == 400
     assert (status(second["access_token"]), app.refresh(second).status_code) == (401, 400)
 
@@ -284,9 +298,9 @@ def test_our_migration_of_the_toolkit_matches_its_models(mcp, capsys):
 def _at_once(request):
     def send(_):
         try:
-            return request().status_code
+            return request()
         finally:
             connection.close()
 
     with ThreadPoolExecutor(4) as pool:
-        return sorted(pool.map(send, range(4)))
+        return list(pool.map(send, range(4)))

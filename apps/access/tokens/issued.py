@@ -8,19 +8,22 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Q
+from django.utils.crypto import salted_hmac
 from oauth2_provider.models import AccessToken, Application, Grant, RefreshToken, set_token_value
 
 from apps.access import changes, keys
 from apps.access.tokens import addresses, consents
 from apps.access.tokens.consents import Recognised
 from apps.access.tokens.models import OutsideAccount
+from apps.protocol.wire import JsonObject
 from apps.runtime import clock
 
 ACCESS_PREFIX = "mcpat_"
 REFRESH_PREFIX = "mcprt_"
 REFRESH_LIFETIME = timedelta(days=30)
-# Clients send the same request twice, milliseconds apart. That is no sign of theft.
-REPEAT_GRACE = timedelta(seconds=10)
+# A client's windows refresh at once, and a lost answer is asked for again. Neither is theft.
+REPEAT_GRACE = timedelta(seconds=60)
+MAX_REFRESHES_MISSED = 10
 # So that someone who has left, and is disabled only at their issuer, cannot refresh for ever.
 OUTSIDE_WORD_HOLDS = timedelta(days=7)
 PURGE_BATCH = 500
@@ -62,20 +65,21 @@ def store_access(
     return row
 
 
-def store_refresh(token: str, access: AccessToken, family: uuid.UUID | None) -> None:
+def store_refresh(token: str, access: AccessToken, family: uuid.UUID) -> None:
     row = RefreshToken(user=access.user, application=access.application, access_token=access)
-    row.resource, row.token_family = access.resource, family or uuid.uuid4()
+    row.resource, row.token_family = access.resource, family
     set_token_value(row, token)
     row.save()
 
 
 def find_refresh(token: str, client: Application) -> RefreshToken | None:
-    """One that may be exchanged. Showing one that was exchanged earlier ends the consent."""
+    """One that may be exchanged. Showing one that was exchanged long ago ends the consent."""
     recent = RefreshToken.objects.filter(created__gt=clock.now() - REFRESH_LIFETIME)
     row = recent.filter(token_checksum=digest(token), application=client).first()
     if row and row.revoked and clock.now() - row.revoked > REPEAT_GRACE:
         consents.revoke(row.user, client.client_id, by=None, reason="refresh token used twice")
-    return row if row and not row.revoked and row.access_token and _is_current(row.user) else None
+        return None
+    return row if row and row.access_token and _is_current(row.user) else None
 
 
 def _is_current(user: User) -> bool:
@@ -89,6 +93,28 @@ def use_up(refresh: RefreshToken) -> bool:
     return bool(
         RefreshToken.objects.filter(pk=refresh.pk, revoked=None).update(revoked=clock.now())
     )
+
+
+def successors(token: str, family: uuid.UUID) -> dict[str, str]:
+    """What replaces a refresh token. Derived, so that it can be told again without being stored."""
+    return {
+        name: prefix + salted_hmac(prefix, f"{family} {token}", algorithm="sha256").hexdigest()
+        for name, prefix in (("access_token", ACCESS_PREFIX), ("refresh_token", REFRESH_PREFIX))
+    }
+
+
+def latest_after(token: str, family: uuid.UUID) -> JsonObject | None:
+    """The answer to a repeated refresh. It makes no token, so a family never branches."""
+    for _ in range(MAX_REFRESHES_MISSED):
+        pair = successors(token, family)
+        token = pair["refresh_token"]
+        row = RefreshToken.objects.filter(token_checksum=digest(token)).first()
+        if row is None or row.access_token is None:
+            break
+        if not row.revoked:
+            left = max(0, int((row.access_token.expires - clock.now()).total_seconds()))
+            return {**pair, "scope": row.access_token.scope, "expires_in": left}
+    return None
 
 
 @transaction.atomic
