@@ -6,10 +6,10 @@ from django.core.exceptions import NON_FIELD_ERRORS
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
-from django.urls import include, path
+from django.urls import include, path, reverse
 from unfold.sites import UnfoldAdminSite
 
-from apps.access.tokens import issuers
+from apps.access.tokens import issuers, redirects
 from apps.console import signing_in
 from apps.console.pages import (
     approvals,
@@ -95,6 +95,8 @@ class Console(UnfoldAdminSite):  # type: ignore[misc]
         if form and form.has_error(NON_FIELD_ERRORS, signing_in.THROTTLED):
             response.status_code = 429
             response["Retry-After"] = signing_in.WINDOW.seconds
+        if request.GET.get("next", "").startswith(reverse("oauth:authorize")):
+            redirects.keep_opener(response)
         return response
 
 

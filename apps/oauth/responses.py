@@ -8,7 +8,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse, HttpResponseNotAllowed, JsonResponse
 from django.shortcuts import render
 
-from apps.access.tokens import addresses
+from apps.access.tokens import addresses, redirects
 
 View: TypeAlias = Callable[..., HttpResponse]
 
@@ -81,6 +81,7 @@ def for_people(view: View) -> View:
         except Refusal as refusal:
             response = refusal.as_page(request)
         response["Cache-Control"] = "no-store"
+        redirects.keep_opener(response)
         return response
 
     return serve

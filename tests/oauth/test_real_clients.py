@@ -16,6 +16,7 @@ from mcp.client.auth import OAuthClientProvider
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.auth import AuthorizationCodeResult, OAuthClientMetadata
 from playwright.async_api import async_playwright, expect
+from playwright.sync_api import sync_playwright
 
 from tests.conformance.test_official_suite import SUITE
 from tests.oauth.kit import CALLBACK, CHALLENGE, VERIFIER
@@ -55,6 +56,11 @@ def submit(person, url, **form):
 def register(person):
     metadata = {"redirect_uris": [CALLBACK], "token_endpoint_auth_method": "none"}
     return person.post("/oauth/register", json=metadata).json()["client_id"]
+
+
+def asking(client_id):
+    asked = {"client_id": client_id, "response_type": "code", "scope": "toolset:shop"}
+    return asked | {"code_challenge": CHALLENGE, "code_challenge_method": "S256"}
 
 
 class Storage:
@@ -124,6 +130,43 @@ def test_the_official_client_connects_from_a_bare_url(deployment, certificate, w
         asyncio.run(browse(home, document if way == "metadata document" else None))
 
 
+def test_the_typescript_client_refreshes_in_several_windows_at_once(deployment, person):
+    script = Path(__file__).with_name("typescript_client.mjs").read_text()
+    with subprocess.Popen(
+        [node.node(), "--input-type=module", "--eval", script, f"{deployment.url}/mcp", CALLBACK],
+        cwd=node.install("@modelcontextprotocol/client@2.6.0"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as client:
+        try:
+            url = httpx.URL(client.stdout.readline().strip())
+            back = submit(person, url, decision="allow").headers["Location"]
+            printed = client.communicate(back, timeout=120)[0]
+        finally:
+            client.kill()
+    assert printed.splitlines() == [f"ann through {url.params['client_id']}"] * 6
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_a_popup_can_tell_its_opener_after_signing_in_and_consent(deployment, person):
+    with Site() as home, sync_playwright() as playwright:
+        home.pages["/"] = home.pages["/callback"] = {"done": True}
+        asked = asking(register(person)) | {"redirect_uri": f"{home.url}/callback"}
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.goto(home.url)
+        with page.expect_popup() as opened:
+            url = httpx.URL(f"{deployment.url}/oauth/authorize", params=asked)
+            page.evaluate("url => void window.open(url)", str(url))
+        popup = opened.value
+        popup.get_by_label("Username").fill("ann")
+        popup.get_by_label("Password").fill(PASSWORD)
+        popup.get_by_role("button", name="Log in").click()
+        popup.get_by_role("button", name="Allow", exact=True).click()
+        popup.wait_for_url(f"{home.url}/callback?code=*")
+        assert popup.evaluate("window.opener !== null")
+
+
 def test_the_conformance_suites_authorization_scenarios_pass(deployment, person, tmp_path):
     program = node.install(SUITE) / "node_modules" / ".bin" / "conformance"
     options = ["--url", deployment.url, "--client-id", register(person), "-o", tmp_path]
@@ -149,8 +192,7 @@ def test_the_conformance_suites_authorization_scenarios_pass(deployment, person,
 
 def test_a_revocation_by_another_process_ends_streams_and_calls(deployment, person):
     client_id = register(person)
-    asked = {"client_id": client_id, "response_type": "code", "scope": "toolset:shop"}
-    asked |= {"code_challenge": CHALLENGE, "code_challenge_method": "S256"}
+    asked = asking(client_id)
     back = submit(person, httpx.URL("/oauth/authorize", params=asked), decision="allow")
     form = {"grant_type": "authorization_code", "client_id": client_id, "code_verifier": VERIFIER}
     form["code"] = httpx.URL(back.headers["Location"]).params["code"]

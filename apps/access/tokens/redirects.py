@@ -3,6 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
+from django.http import HttpResponse
 from oauthlib.uri_validate import is_absolute_uri
 
 from apps.access.errors import InvalidChange
@@ -51,6 +52,11 @@ def is_on_device(uri: str) -> bool:
 def destination(uri: str) -> str:
     parts = urlsplit(uri)
     return f"the app that opens {parts.scheme}:" if _opens_an_app(uri) else parts.netloc
+
+
+def keep_opener(response: HttpResponse) -> None:
+    """Web clients authorize in a popup, which Django's default would cut off from its opener."""
+    response["Cross-Origin-Opener-Policy"] = "unsafe-none"
 
 
 def _is_well_formed(uri: str) -> bool:
