@@ -10,7 +10,6 @@ from pathlib import Path
 from apps.scanner.report import Report
 
 MAX_MEGABYTES = 32
-# As far as git looks for a NUL.
 _SNIFFED = 8000
 
 _NOT_OURS = {
@@ -60,7 +59,7 @@ def text_of(path: Path, report: Report) -> str | None:
             encoding = json.detect_encoding(file.peek(4))
             # Everything that is looked for is ASCII, so a replaced character loses nothing.
             text = io.TextIOWrapper(file, encoding, errors="replace")
-            if "\0" in (start := text.read(_SNIFFED)):
+            if _is_binary(start := text.read(_SNIFFED)):
                 return None
             if path.stat().st_size <= MAX_MEGABYTES << 20:
                 return start + text.read()
@@ -68,3 +67,8 @@ def text_of(path: Path, report: Report) -> str | None:
     except OSError as error:
         report.unchecked.append(f"{path}: {error.strerror}")
     return None
+
+
+def _is_binary(start: str) -> bool:
+    """A stray NUL must not hide a source file."""
+    return "\0" in start and start.count("\0") + start.count("\ufffd") > len(start) / 20

@@ -60,8 +60,8 @@ def test_lines_are_the_same_however_a_file_was_saved(audit, tmp_path, encoding, 
 
 
 def test_what_is_not_text_does_not_stop_it(audit, tmp_path):
-    write(tmp_path, "z.py")
-    (tmp_path / "server").write_bytes(b"\x7fELF\x02\x01\x00\x00" + LINE.encode())
+    (tmp_path / "z.py").write_text(f"end = '\0'\n{LINE}")
+    (tmp_path / "server").write_bytes(b"\x7fELF\x02\x01" + bytes(9) + LINE.encode())
     (tmp_path / "noise.py").write_bytes(bytes(range(128, 256)) * 100)
     (tmp_path / "cut.py").write_bytes("hello".encode("utf-16")[:-1])
     (tmp_path / "empty.py").touch()
