@@ -1,7 +1,6 @@
 """Rates: a backstop that each process keeps by itself, and the limits that operators set."""
 
 import threading
-import time
 from collections.abc import Iterator
 from importlib import import_module
 
@@ -55,8 +54,8 @@ async def charge(caller: Caller, methods: str, tool: str) -> None:
     from apps.limits import windows  # Slow to import, and most installations set no limit.
 
     for limit, subject in _applying(caller, methods, tool):
-        if (frees_at := await windows.current().hit(limit, subject)) is not None:
-            raise too_many(str(limit), frees_at - time.time())
+        if (seconds := await windows.current().hit(limit, subject)) is not None:
+            raise too_many(str(limit), seconds)
 
 
 def _applying(caller: Caller, methods: str, tool: str) -> Iterator[tuple[RateLimit, str]]:
