@@ -23,6 +23,7 @@ _TRUSTED_FOR = 1.0
 class _Thread(threading.local):
     database: BaseDatabaseWrapper | None = None
     probed_at = 0.0
+    keeps = False
 
 
 _thread = _Thread()
@@ -71,12 +72,18 @@ def drop_if_dead() -> None:
         close_old_connections()
 
 
+def keep_between_jobs() -> None:
+    """This thread's connection is never surplus."""
+    _thread.keeps = True
+
+
 def drop_if_surplus() -> None:
     """Threads outnumber the connections that PostgreSQL allows, so few may keep an idle one."""
     database = _thread.database
     if database is None or database.in_atomic_block or len(_opened) <= settings.MCP_CONNECTIONS:
         return
-    drop()
+    if not _thread.keeps:
+        drop()
 
 
 def drop() -> None:
