@@ -15,7 +15,7 @@ from apps.engine.execution import draining
 from apps.events import bus
 from apps.limits import rates
 from apps.runs import transitions
-from apps.runtime import clock, connections, sealing, tracing
+from apps.runtime import clock, collector, connections, sealing, tracing
 from apps.runtime.ticker import Ticker
 from apps.traffic import buckets, policy
 
@@ -39,6 +39,7 @@ class Engine:
     def start(self) -> None:
         registry.current()
         tracing.start()
+        collector.relax()
         in_force.forget()
         draining.clear()
         self._deadline = None

@@ -3,6 +3,7 @@
 from django.conf import settings
 
 from apps.protocol.errors import too_many, unavailable
+from apps.runtime import collector
 
 # Requests up to this size are bounded by their number, so large ones cannot crowd them out.
 SMALL = 64 * 1024
@@ -36,5 +37,7 @@ class Capacity:
     def leave(self, size: int, toolset: str) -> None:
         self._requests -= 1
         self._bytes -= size
+        if size > SMALL:
+            collector.note_released(size)
         if toolset:
             self._calls[toolset] -= 1

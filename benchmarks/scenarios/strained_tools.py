@@ -12,7 +12,7 @@ SLOW_SECONDS = 0.5
 
 well = Toolset("well", team="bench")
 stuck = Toolset("stuck", team="bench")
-# Together their caps are more than the process's, so that both kinds of refusal are met.
+# Together their caps are more than the process's, so that the process itself has to shed.
 slow0, slow1, slow2, slow3, slow4 = SLOW = [Toolset(f"slow{n}", team="bench") for n in range(5)]
 
 

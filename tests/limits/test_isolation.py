@@ -1,15 +1,21 @@
 """Blocking work that coroutines hand to threads."""
 
 import asyncio
+import weakref
+from pathlib import Path
 
+import httpx
 import pytest
 from asgiref.sync import sync_to_async
 from django.contrib.auth.models import User
 from django.db import connection
 
-from mcpplatform import Toolset
+from mcpplatform import ToolError, Toolset
+from tests.support.deployment import Deployment
 from tests.support.services import wait_until
+from tests.support.wire import Wire
 
+STRAINED = Path(__file__).parents[2] / "benchmarks" / "scenarios" / "strained_tools.py"
 WAYS = {
     "sync_to_async": lambda work: sync_to_async(work)(),
     "to_thread": asyncio.to_thread,
@@ -80,3 +86,36 @@ def test_jobs_that_timed_out_do_not_pile_up_behind_a_hung_thread(mcp, configure,
     assert ann.call("jammed_fan_out").value == 50
     assert "timed out" in ann.call("jammed_hang").text
     wait_until(lambda: "is busy" in str(ann.call("jammed_hang").error), "a refusal")
+
+
+@pytest.mark.once
+def test_threads_that_hang_do_not_keep_the_server_from_stopping():
+    with Deployment([STRAINED], env={"MCP_DRAIN_SECONDS": "1"}) as deployment:
+        deployment.add_user("ann", "bench")
+        key, web = deployment.key("ann"), deployment.serve()
+        with Wire(web.url, key) as ann:
+            ann.http.timeout = httpx.Timeout(60, read=0.5)
+            for how in WAYS:
+                with pytest.raises(httpx.ReadTimeout):
+                    ann.result("stuck_hang", how=how)
+        assert web.stop() == 0
+
+
+@pytest.mark.once
+def test_the_arguments_of_large_calls_that_failed_do_not_pile_up(mcp, shop, monkeypatch):
+    monkeypatch.setattr("apps.runtime.collector.MAX_UNCOLLECTED_BYTES", 300_000)
+    alive = weakref.WeakSet()
+
+    class Parsed:
+        pass
+
+    @shop.tool(read_only=True)
+    def reject(text: str) -> None:
+        alive.add(parsed := Parsed())
+        parsed.text, parsed.itself = text, parsed
+        raise ToolError("No.")
+
+    ann = mcp.serve(shop).client()
+    for _ in range(20):
+        assert ann.call("reject", text="x" * 100_000).text == "No."
+        assert len(alive) <= 6
