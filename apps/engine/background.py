@@ -1,8 +1,10 @@
 """Executing queued runs in this process, on threads that no request is waiting for."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 
 from apps.engine import advance
 from apps.engine.execution import draining
@@ -14,6 +16,26 @@ from apps.runtime.lanes import Lane
 
 # Beyond this, runs wait in the database, where any process can take them.
 MAX_BACKLOG = 2000
+RUNS_IN_A_LOT = 32
+
+
+class _Lot:
+    """Runs that are read together when the first one's turn comes, so a backlog holds only ids.
+
+    A claim names the epoch that was read, so reading a run early is safe.
+    """
+
+    def __init__(self, run_ids: Sequence[str]) -> None:
+        self._run_ids = run_ids
+        self._runs: dict[str, Run] | None = None
+        self._lock = threading.Lock()
+
+    def pop(self, run_id: str) -> Run | None:
+        with self._lock:
+            if self._runs is None:
+                self._runs = {}  # If the read fails, the sweeper finds the rest.
+                self._runs = lookup.load_many(self._run_ids)
+            return self._runs.pop(run_id, None)
 
 
 class Runner:
@@ -26,15 +48,16 @@ class Runner:
         self._lock = threading.Lock()
 
     def offer(self, run: Run) -> None:
-        self._offer(run.id, run.toolset)
+        self._offer([run.id], run.toolset)
 
     def offer_ids(self, run_ids: Collection[str]) -> None:
-        queued = Run.objects.filter(pk__in=run_ids, status=Status.QUEUED).order_by("id")
+        # A test of the status would tempt the planner into reading every queued run.
+        rows = Run.objects.filter(pk__in=run_ids).order_by("toolset", "id")
         connections.drop_if_dead()
         # The sweeper will find them when the database is back.
         with suppress(*connections.DATABASE_AWAY):
-            for run_id, toolset in queued.values_list("id", "toolset"):
-                self._offer(run_id, toolset)
+            for toolset, group in groupby(rows.values_list("toolset", "id"), itemgetter(0)):
+                self._offer([run_id for _, run_id in group], toolset)
 
     def collect_overdue(self) -> None:
         """Take up the runs whose doorbell was lost, or rang in a process that is busy or gone."""
@@ -47,21 +70,24 @@ class Runner:
             able = advance.operation_for(kind["method"], kind["name"], kind["version"])
             if able and lane.unfinished < MAX_BACKLOG // 2:
                 oldest = overdue.filter(**kind).order_by("due_at")[: MAX_BACKLOG // 2]
-                for run_id in oldest.values_list("id", flat=True):
-                    self._offer(run_id, kind["toolset"])
+                self._offer(list(oldest.values_list("id", flat=True)), kind["toolset"])
 
-    def _offer(self, run_id: str, toolset: str) -> None:
+    def _offer(self, run_ids: Sequence[str], toolset: str) -> None:
         lane = self._lane(toolset)
         with self._lock:
-            if draining.is_set() or run_id in self._offered or lane.unfinished >= MAX_BACKLOG:
-                return
-            self._offered.add(run_id)
-        lane.submit(self._take, run_id)
+            room = 0 if draining.is_set() else max(0, MAX_BACKLOG - lane.unfinished)
+            new = [run_id for run_id in run_ids if run_id not in self._offered][:room]
+            self._offered.update(new)
+        for start in range(0, len(new), RUNS_IN_A_LOT):
+            some = new[start : start + RUNS_IN_A_LOT]
+            lot = _Lot(some)
+            for run_id in some:
+                lane.submit(self._take, run_id, lot)
 
-    def _take(self, run_id: str) -> None:
+    def _take(self, run_id: str, lot: _Lot) -> None:
         with self._lock:
             self._offered.discard(run_id)
-        if not draining.is_set() and (run := lookup.load(run_id)):
+        if not draining.is_set() and (run := lot.pop(run_id)):
             advance.advance(run)
 
     def _lane(self, toolset: str) -> Lane:

@@ -6,14 +6,12 @@ from functools import cache
 from celery import Celery
 from django.conf import settings
 
-from apps.engine.background import Runner
+from apps.engine.background import RUNS_IN_A_LOT, Runner
 from apps.events.outbox import Outbox
 from apps.runs.models import Run
 
 TASK = "mcpplatform.advance"
 SOCKET_TIMEOUT = 2.0
-# A message costs more than a small run, so a burst shares them, in lots that workers can split.
-RUNS_IN_A_MESSAGE = 16
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -30,6 +28,7 @@ app.conf.update(
         "socket_timeout": SOCKET_TIMEOUT,
         "socket_connect_timeout": SOCKET_TIMEOUT,
         "max_retries": 0,
+        "ack_emulation": False,  # The sweeper finds the run of a lost message sooner.
         "global_keyprefix": "mcpplatform:",
     },
     broker_connection_retry_on_startup=True,
@@ -64,8 +63,9 @@ def _publish(rings: list[tuple[str, str]]) -> None:
     by_queue: dict[str, list[str]] = {}
     for run_id, queue in rings:
         by_queue.setdefault(queue, []).append(run_id)
+    # A message costs more than a small run, so a burst shares them, in lots that workers can split.
     with app.producer_or_acquire() as producer:
         for queue, run_ids in by_queue.items():
-            for start in range(0, len(run_ids), RUNS_IN_A_MESSAGE):
-                some = run_ids[start : start + RUNS_IN_A_MESSAGE]
+            for start in range(0, len(run_ids), RUNS_IN_A_LOT):
+                some = run_ids[start : start + RUNS_IN_A_LOT]
                 app.send_task(TASK, some, queue=queue, producer=producer, ignore_result=True)

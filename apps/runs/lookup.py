@@ -1,6 +1,7 @@
 """A caller's own runs. Anyone else's id looks unknown."""
 
 import re
+from collections.abc import Sequence
 
 from apps.access import scopes
 from apps.authoring import Caller
@@ -17,6 +18,10 @@ _runs = Reader(Run)
 
 def load(run_id: str) -> Run | None:
     return _runs.get(run_id)
+
+
+def load_many(run_ids: Sequence[str]) -> dict[str, Run]:
+    return {run.id: run for run in _runs.get_many(run_ids) if run}
 
 
 def find(caller: Caller, run_id: str) -> Run | None:

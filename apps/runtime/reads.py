@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from django.db import connections
@@ -23,15 +24,21 @@ class Reader(Generic[M]):
         self._batches = Batcher("reads", self._read)
 
     def get(self, key: str) -> M | None:
-        return self._read([key])[0] if in_transaction() else self._batches.ask(key)
+        return self.get_many([key])[0]
 
-    def _read(self, keys: Sequence[str]) -> list[M | None]:
-        database = connections["default"]
+    def get_many(self, keys: Sequence[str]) -> list[M | None]:
+        return self._read([keys])[0] if in_transaction() else self._batches.ask(keys)
+
+    def _read(self, requests: Sequence[Sequence[str]]) -> list[list[M | None]]:
+        database, keys = connections["default"], list(chain(*requests))
         with database.cursor() as cursor:
             cursor.execute(f"{self._select} ({', '.join(['%s'] * len(keys))})", keys)
             rows = {row[0]: row for row in cursor.fetchall()}
         # An instance for each reader, since readers change them.
-        return [self._instance(rows[key], database) if key in rows else None for key in keys]
+        return [
+            [self._instance(rows[key], database) if key in rows else None for key in request]
+            for request in requests
+        ]
 
     def _instance(self, row: Sequence[Any], database: Any) -> M:
         values = list(row)

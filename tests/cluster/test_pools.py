@@ -35,15 +35,15 @@ def test_a_gated_tool_runs_in_its_pool_once_it_is_confirmed(cluster):
     assert [each["pid"] for each in cluster.ledger.entries("gated")] == [cluster.gpu.pid]
 
 
-def test_a_worker_takes_sixteen_runs_at_a_time_and_one_toolset_cannot_starve_another(cluster):
-    client, tags = cluster.client, [f"busy-{n}" for n in range(17)]
-    tasks = [client.start("slow_task", tag=tag) for tag in tags[:16]]
-    for tag in tags[:16]:
+def test_a_worker_takes_32_runs_at_a_time_and_one_toolset_cannot_starve_another(cluster):
+    client, tags = cluster.client, [f"busy-{n}" for n in range(33)]
+    tasks = [client.start("slow_task", tag=tag) for tag in tags[:32]]
+    for tag in tags[:32]:
         cluster.ledger.wait_for(tag)
-    tasks.append(client.start("slow_task", tag=tags[16]))
+    tasks.append(client.start("slow_task", tag=tags[32]))
     with cluster.site.client(cluster.web, "eve") as eve:
         assert text(eve.until(eve.start("vault_quick", tag="other"))) == "other"
-    assert cluster.ledger.count(tags[16]) == 0
+    assert cluster.ledger.count(tags[32]) == 0
     cluster.ledger.open(*tags)
     assert [text(client.until(task)) for task in tasks] == tags
 

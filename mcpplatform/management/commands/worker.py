@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -13,7 +14,7 @@ from apps.engine.process import Engine
 from apps.engine.visits import DEFAULT_QUEUE
 from mcpplatform.management.base import PlatformCommand, add_tools_option
 
-DEFAULT_CONCURRENCY = 16
+DEFAULT_CONCURRENCY = 32
 
 logger = logging.getLogger("mcpplatform.worker")
 
@@ -62,6 +63,7 @@ def _consume(engine: Engine, runner: Runner, queues: list[str]) -> None:
     from apps.engine import celery
 
     celery.runners.append(runner)
+    gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
     # With a receiver here, Celery leaves logging as the settings have it.
     signals.setup_logging.connect(lambda **_: None, weak=False)
     signals.worker_shutting_down.connect(lambda **_: _drain(engine), weak=False)
