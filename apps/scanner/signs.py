@@ -64,7 +64,7 @@ SIGNS = [
             r"\bClientSessionFromContext\(",
         ],
         near_mcp=[
-            r"(?:\b(?:ctx|context|extra|exchange|server)|get_context\(\)|[tT]ransport)"
+            r"(?:\b(?:ctx|context|extra|exchange|server)|get_context\(\)|[tT]ransport|Server)"
             r"[?!]?\.(?:session_id|[sS]essionI[dD])\b",
             r"\b(?:ctx|context|extra)\.[sS]ession\.(?:id|ID|session_id)\b",
             r"\b(?:req|request)\.Session\.ID\(\)|\b[sS]ession\.SessionID\(\)",
@@ -132,14 +132,15 @@ SIGNS = [
             rf"{_SESSION}\.[eE]licit(?:_form|_url|_as_task|Async)?[(<]",
             r"\.(?:elicitInput(?:Stream)?|RequestElicitation|create_?[eE]licitation)\(",
             r"\bUrlElicitationRequiredError\(|\.send_elicit_complete\(",
+            r"\bElicitCompleteNotification\(",
             rf"send_?[rR]equest\b.{{0,60}}(?:{_Q}elicitation/create|\bElicitRequest\b)",
         ],
         near_mcp=[r"\.[eE]licit(?:_form|_url|_as_task|Async)?[(<]"],
     ),
     Sign(
         "elicitation",
-        "elicitation/create",
-        anywhere=[_wire("elicitation/create")],
+        "elicit",
+        anywhere=[_wire("elicitation/create"), r"\bElicitRequest\("],
         unless=r"(?i:input_?requ(?:ests|ired))",  # There it is the new way to ask.
     ),
     Sign(
@@ -194,6 +195,7 @@ SIGNS = [
         anywhere=[_wire("notifications/message"), r"\.(?:sendLoggingMessage|send_log_message)\("],
         near_mcp=[
             r"\bawait (?:ctx|context)\.(?:log|debug|info|warning|error)\(",
+            r"\bSession\.Log\(ctx\b",
             r"\.(?:loggingNotification|SendLogMessageToClient|notify_logging_message)\(",
         ],
     ),
@@ -236,7 +238,11 @@ SIGNS = [
     Sign(
         "ping",
         "ping",
-        near_mcp=[rf"\bmethod\W{{1,12}}{_Q}ping{_Q}", _message("Ping"), r"\bsession\.send_ping\("],
+        near_mcp=[
+            rf"\bmethod\W{{1,12}}{_Q}ping{_Q}",
+            _message("Ping"),
+            r"\b[sS]ession\.(?:send_ping|Ping)\(",
+        ],
     ),
     Sign(
         "dynamic_registration",

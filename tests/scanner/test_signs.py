@@ -17,7 +17,7 @@ mcp.ts session_id const cart = carts.get(extra?.sessionId);
 mcp.ts session_id server.tool("add", async ({ sku }, { sessionId }) => {
 mcp.go session_id id := req.Session.ID()
 Mcp.java session_id String id = exchange.sessionId();
-Mcp.cs session_id var id = server.SessionId;
+Mcp.cs session_id var id = ctx.Server.SessionId;
 a.py handshake if method == "initialize":
 a.py handshake if body["method"] == "initialize":
 a.rb handshake when "notifications/initialized"
@@ -45,6 +45,7 @@ deploy.sh sticky_routing gcloud run deploy web --session-affinity
 a.py elicitation answer = await ctx.elicit("Sure?", Confirm)
 a.ts elicitation const answer = await server.server.elicitInput({
 a.js elicitation send({ method: "elicitation/create", params });
+a.py elicitation types.ElicitRequest(
 mcp.cs elicitation var answer = await thisServer.ElicitAsync(request);
 a.py sampling reply = await ctx.session.create_message(messages, max_tokens=9)
 a.py sampling reply = await ctx.sample("Summarize")
@@ -58,6 +59,7 @@ mcp.ts resources_subscribe server.setRequestHandler(SubscribeRequestSchema, add)
 a.py logging_set_level handlers["logging/setLevel"] = set_level
 mcp.py logging_set_level @server.set_logging_level()
 mcp.py logging await ctx.info("Starting")
+mcp.go logging req.Session.Log(ctx, params)
 a.js tasks_result case "tasks/result":
 routes.yaml tasks_list method: tasks/list
 a.js last_event_id const last = req.headers["last-event-id"];
