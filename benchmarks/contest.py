@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from benchmarks.options import Options
 from benchmarks.report import InvalidRun, Report
-from benchmarks.servers import Server
+from benchmarks.servers import Server, peer
 from benchmarks.wrk import Round
 
 WARM_UP_SECONDS = 1
@@ -29,6 +30,12 @@ class Contender:
         return f"{self.server}, {self.detail}"
 
 
+def on_each(
+    commands: Mapping[str, str], module: str, env: Mapping[str, str] | None = None
+) -> dict[str, Start]:
+    return {name: partial(peer, module, command, env) for name, command in commands.items()}
+
+
 def measure(contender: Contender, load: Load, options: Options, report: Report) -> float | None:
     """Print the contender's row and return its median rate, or `None` if it was left out."""
     if contender.server not in options.servers:
@@ -43,8 +50,7 @@ def measure(contender: Contender, load: Load, options: Options, report: Report) 
         raise InvalidRun(f"{contender.label}: {error}") from error
     rate = median(each.rate for each in rounds)
     p99 = median(each.p99_ms for each in rounds)
-    figures = f"{rate:8,.0f} /s   p99 {p99:6.1f} ms   RSS {rss:4.0f} MB"
-    report.row(contender.label, f"{figures}   {arrangement}")
+    report.rate(contender.label, rate, p99, rss, arrangement)
     return rate
 
 

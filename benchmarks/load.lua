@@ -4,7 +4,7 @@
 local mode = os.getenv("LOAD_MODE")
 local addend = tonumber(os.getenv("LOAD_ADDEND"))
 local counter = tonumber(os.getenv("LOAD_FIRST"))
-local task_file = os.getenv("LOAD_TASK_FILE")
+local file = os.getenv("LOAD_FILE")
 
 local function split(template)
   local parts = {}
@@ -13,7 +13,7 @@ local function split(template)
 end
 
 local head, body = split(os.getenv("LOAD_HEAD")), split(os.getenv("LOAD_BODY"))
-local tasks, created = {}, nil
+local lines, sizes, created = {}, {}, nil
 
 -- Globals, because done() runs in another interpreter and can read only those.
 wrong, example = 0, ""
@@ -39,27 +39,33 @@ function checks.poll(reply)
   return reply:find('"status":%s*"completed"') and reply:find('"started":%s*%d')
 end
 
+-- listing.py has read each page in full, and a listing never changes.
+function checks.list(reply)
+  return sizes[#reply]
+end
+
 function init()
   if mode == "create" then
-    created = assert(io.open(task_file, "w"))
+    created = assert(io.open(file, "w"))
     -- wrk exits without closing its interpreters, which would lose a buffer.
     created:setvbuf("line")
-  elseif mode == "poll" then
-    for id in io.lines(task_file) do tasks[#tasks + 1] = id end
+  elseif file ~= "" then
+    for line in io.lines(file) do lines[#lines + 1] = line end
   end
+  for size in (os.getenv("LOAD_SIZES") or ""):gmatch("%d+") do sizes[tonumber(size)] = true end
 end
 
 function request()
   counter = counter + 1
-  local value = mode == "poll" and tasks[counter % #tasks + 1] or string.format("%.0f", counter)
-  local content = table.concat(body, value)
+  local number = string.format("%.0f", counter)
+  local value = #lines > 0 and lines[counter % #lines + 1] or number
+  local content = table.concat(body, mode == "sum" and number or value)
   return table.concat(head, value) .. "Content-Length: " .. #content .. "\r\n\r\n" .. content
 end
 
 function response(status, _, reply)
   local refused = status ~= 200
-    or reply:find('"error":', 1, true)
-    or reply:find('"isError":%s*true')
+    or mode ~= "list" and (reply:find('"error":', 1, true) or reply:find('"isError":%s*true'))
   if refused or not checks[mode](reply) then
     wrong = wrong + 1
     if wrong == 1 then example = "HTTP " .. status .. " " .. reply:sub(1, 600) end

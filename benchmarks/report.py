@@ -15,6 +15,9 @@ class Report:
     def row(self, label: str, text: str) -> None:
         self.line(f"  {label:<42} {text}")
 
+    def rate(self, label: str, rate: float, p99_ms: float, rss_mb: float, note: str = "") -> None:
+        self.row(label, f"{rate:8,.0f} /s   p99 {p99_ms:6.1f} ms   RSS {rss_mb:4.0f} MB   {note}")
+
     def ratio(
         self, label: str, ours: float | None, peer: float | None, at_least: float | None = None
     ) -> None:

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +57,20 @@ def greet_under_new_names(server: Server, seconds: int) -> Round:
     return _run("greet", server, _filled(server, _old_headers(server), _GREETING), seconds)
 
 
-def add_in_session(server: Server, tool: str, seconds: int) -> Round:
+def open_session(server: Server) -> dict[str, str]:
+    """The headers of an old client's requests after its handshake."""
     headers = _old_headers(server)
     with Wire(server.web.url) as wire:
         greeted = wire.http.post(wire.url, headers=headers, json=_GREETING).raise_for_status()
     headers["MCP-Protocol-Version"] = OLD_REVISION
     if session := greeted.headers.get("Mcp-Session-Id"):
         headers["Mcp-Session-Id"] = session
+    return headers
+
+
+def add_in_session(server: Server, tool: str, seconds: int) -> Round:
     body = {"jsonrpc": "2.0", "id": "#", "method": "tools/call", "params": _addition(tool)}
-    return _run("sum", server, _filled(server, headers, body), seconds)
+    return _run("sum", server, _filled(server, open_session(server), body), seconds)
 
 
 def create_tasks(server: Server, seconds: int) -> tuple[Round, list[str]]:
@@ -77,9 +82,21 @@ def create_tasks(server: Server, seconds: int) -> tuple[Round, list[str]]:
 
 def get_tasks(server: Server, task_ids: Sequence[str], seconds: int) -> Round:
     template = _template(server, "tasks/get", {"taskId": "@"}, TASKS)
-    with tempfile.NamedTemporaryFile("w") as task_file:
-        print(*task_ids, sep="\n", file=task_file, flush=True)
-        return _run("poll", server, template, seconds, task_file.name)
+    return _run_over(task_ids, "poll", server, template, seconds)
+
+
+def add_with_keys(server: Server, keys: Sequence[str], tool: str, seconds: int) -> Round:
+    template = _template(replace(server, key="@"), "tools/call", _addition(tool), {})
+    return _run_over(keys, "sum", server, template, seconds)
+
+
+def list_pages(
+    server: Server, headers: Mapping[str, str], sizes: Mapping[str, int], seconds: int
+) -> Round:
+    """`sizes` maps the body that asks for each page to the length of its right reply."""
+    template = {"LOAD_HEAD": request_head(server, headers), "LOAD_BODY": "@"}
+    template["LOAD_SIZES"] = " ".join(map(str, sizes.values()))
+    return _run_over(list(sizes), "list", server, template, seconds)
 
 
 def request_head(server: Server, headers: Mapping[str, str]) -> str:
@@ -112,8 +129,16 @@ def _filled(server: Server, headers: Mapping[str, str], body: Json) -> dict[str,
     return {"LOAD_HEAD": request_head(server, headers), "LOAD_BODY": content}
 
 
+def _run_over(
+    values: Sequence[str], mode: str, server: Server, template: Mapping[str, str], seconds: int
+) -> Round:
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(*values, sep="\n", file=file, flush=True)
+        return _run(mode, server, template, seconds, file.name)
+
+
 def _run(
-    mode: str, server: Server, template: Mapping[str, str], seconds: int, task_file: str = ""
+    mode: str, server: Server, template: Mapping[str, str], seconds: int, file: str = ""
 ) -> Round:
     if shutil.which("wrk") is None:
         raise InvalidRun("This scenario needs wrk. Install it.")
@@ -121,7 +146,7 @@ def _run(
         "LOAD_MODE": mode,
         "LOAD_ADDEND": str(ADDEND),
         "LOAD_FIRST": str(next(_first_operands)),
-        "LOAD_TASK_FILE": task_file,
+        "LOAD_FILE": file,
     }
     load = ["-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout", REPLY_TIMEOUT]
     done = subprocess.run(

@@ -1,5 +1,6 @@
 """django-mcpz at its leanest: no middleware, no database, no authentication."""
 
+import os
 import secrets
 
 import msgspec
@@ -32,6 +33,24 @@ class Sum(msgspec.Struct):
 @server.tool(description="Add two numbers.", read_only=True)
 def add(request: HttpRequest, params: Operands) -> Sum:
     return Sum(params.a + params.b)
+
+
+class Search(msgspec.Struct):
+    customer: str
+    tags: list[str]
+    limit: int = 20
+    least: float = 0
+
+
+for number in range(int(os.environ.get("MANY_TOOLS", 0))):
+
+    @server.tool(
+        name=f"find_{number}",
+        description="Count the orders of a customer that have all of these tags.",
+        read_only=True,
+    )
+    def find(request: HttpRequest, params: Search) -> Sum:
+        return Sum(params.limit)
 
 
 urlpatterns = [path("mcp", server)]

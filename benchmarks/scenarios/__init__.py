@@ -6,10 +6,13 @@ from benchmarks.scenarios import (
     idle,
     isolation,
     journal,
+    listing,
     old_clients,
     overload,
     read,
     recorded,
+    scale,
+    sizes,
     streams,
     tasks,
     telemetry,
@@ -18,6 +21,7 @@ from benchmarks.scenarios import (
 
 SCENARIOS = {
     "read": read.run,
+    "listing": listing.run,
     "idle": idle.run,
     "recorded": recorded.run,
     "journal": journal.run,
@@ -29,5 +33,7 @@ SCENARIOS = {
     "isolation": isolation.run,
     "overload": overload.run,
     "console": console.run,
+    "sizes": sizes.run,
+    "scale": scale.run,
     "audit": audit.run,
 }

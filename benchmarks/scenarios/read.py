@@ -1,13 +1,12 @@
 """A read-only `add(a, b)`: what the endpoint itself costs."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from benchmarks import wrk
-from benchmarks.contest import Contender, Start, measure
+from benchmarks.contest import Contender, Start, measure, on_each
 from benchmarks.options import OURS, Options
 from benchmarks.report import Report
-from benchmarks.servers import ASGI_SERVERS, WSGI_SERVERS, Server, ours, peer
+from benchmarks.servers import ASGI_SERVERS, WSGI_SERVERS, Server, ours
 
 TOOLS = {"async def": "add_async", "def": "add"}
 
@@ -20,15 +19,11 @@ def run(options: Options, report: Report) -> None:
         return measure(Contender(name, style, arrangements), load, options, report)
 
     our = {style: rate(OURS, style, {"serve": ours}) for style in TOOLS}
-    mcpz = rate("django-mcpz", "def", _on_each(WSGI_SERVERS, "mcpz_app"))
-    sdk = {style: rate("sdk", style, _on_each(ASGI_SERVERS, "sdk_app")) for style in TOOLS}
+    mcpz = rate("django-mcpz", "def", on_each(WSGI_SERVERS, "mcpz_app"))
+    sdk = {style: rate("sdk", style, on_each(ASGI_SERVERS, "sdk_app")) for style in TOOLS}
     for style in TOOLS:
-        rate("fastmcp", style, _on_each(ASGI_SERVERS, "fastmcp_app"))
+        rate("fastmcp", style, on_each(ASGI_SERVERS, "fastmcp_app"))
 
     report.ratio("our async def / django-mcpz", our["async def"], mcpz, at_least=2)
     report.ratio("our def / the SDK's def", our["def"], sdk["def"], at_least=5)
-    report.ratio("our def / django-mcpz", our["def"], mcpz)
-
-
-def _on_each(commands: Mapping[str, str], module: str) -> dict[str, Start]:
-    return {name: partial(peer, module, command) for name, command in commands.items()}
+    report.ratio("our def / django-mcpz", our["def"], mcpz, at_least=1.3)

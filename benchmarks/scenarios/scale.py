@@ -1,0 +1,121 @@
+"""The same work in a small and in a large installation: tools, callers and stored runs."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+
+from benchmarks import wrk
+from benchmarks.contest import WARM_UP_SECONDS
+from benchmarks.options import OURS, Options
+from benchmarks.report import Report
+from benchmarks.scenarios import listing
+from benchmarks.servers import TOOLS, Server, private_postgres
+from tests.support.deployment import Deployment
+from tests.support.seeding import shell
+
+CALLERS = 10_000
+RUNS = 1_000_000
+_OLD_TIME = "0" * 28
+
+_ADD_CALLERS = f"""
+import json
+from django.contrib.auth.models import User
+from django.db import transaction
+from apps.access import keys
+from apps.access.models import Membership, Team
+
+with transaction.atomic():
+    team = Team.objects.get(name="bench")
+    users = User.objects.bulk_create(User(username=f"caller{{n}}") for n in range({CALLERS}))
+    Membership.objects.bulk_create(Membership(user=user, team=team) for user in users)
+    print(json.dumps([keys.create(user) for user in users]))
+"""
+# Copies of one real run and its journal, under ids that are older than any real one.
+_ADD_RUNS = f"""
+from django.db import connection
+from apps.runs.models import Entry, Run
+from apps.runtime.statements import fields_of
+
+original = Run.objects.filter(status="completed").first().pk
+for model, key in (Run, "id"), (Entry, "run_id"):
+    names = [f'"{{name}}"' for name in fields_of(model) if name != key]
+    table, others = model._meta.db_table, ", ".join(names)
+    connection.cursor().execute(
+        "WITH RECURSIVE copies (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM copies "
+        f"WHERE n + 1 < {RUNS}) INSERT INTO {{table}} ({{key}}, {{others}}) "
+        f"SELECT 'run_{_OLD_TIME}' || ({10 * RUNS} + n), {{others}} "
+        f"FROM (SELECT * FROM {{table}} WHERE {{key}} = %s LIMIT 1) one CROSS JOIN copies",
+        [original],
+    )
+if connection.vendor == "postgresql":
+    connection.cursor().execute("VACUUM ANALYZE")
+    connection.cursor().execute("CHECKPOINT")
+"""
+
+
+def run(options: Options, report: Report) -> None:
+    if OURS not in options.servers:
+        return
+    for count in (10, 2000):
+        _tools(count, options, report)
+    with private_postgres() as postgres:
+        for database, url in {"SQLite": None, "PostgreSQL": postgres.create_database()}.items():
+            with _installation(url) as (deployment, server):
+                _callers(database, deployment, server, options, report)
+                _runs(database, deployment, server, options, report)
+
+
+def _tools(count: int, options: Options, report: Report) -> None:
+    with _installation(None, tools=count) as (_, server):
+        ready = time.monotonic() - server.web.started_at
+        report.row(f"{count:,} tools, start", f"{ready:8.2f} s    RSS {server.rss_mb():4.0f} MB")
+        show = partial(_show, server, options, report)
+        show(f"{count:,} tools, read-only call", partial(wrk.add, server, "add_async"))
+        show(f"{count:,} tools, whole listing", partial(listing.list_all, server, count=count))
+
+
+def _callers(
+    database: str, deployment: Deployment, server: Server, options: Options, report: Report
+) -> None:
+    keys = json.loads(shell(deployment, _ADD_CALLERS))
+    for tool, work in {"add_async": "read-only", "add_recorded": "recorded"}.items():
+        for some in (keys[:1], keys):
+            load = partial(wrk.add_with_keys, server, some, tool)
+            # Once through, so that the figure is not that of a first sign-in.
+            calls, began = 0, time.monotonic()
+            while calls < len(some):
+                calls += load(WARM_UP_SECONDS).calls
+            if tool == "add_async" and some is keys:
+                first = calls / (time.monotonic() - began)
+                report.row(f"{database}, each caller's first call", f"{first:8,.0f} /s")
+            _show(server, options, report, f"{database}, {len(some):,} callers, {work}", load)
+
+
+def _runs(
+    database: str, deployment: Deployment, server: Server, options: Options, report: Report
+) -> None:
+    shell(deployment, _ADD_RUNS)
+    load = partial(wrk.add, server, "add_recorded")
+    _show(server, options, report, f"{database}, {RUNS:,} runs, recorded", load)
+
+
+def _show(
+    server: Server, options: Options, report: Report, label: str, load: Callable[[int], wrk.Round]
+) -> None:
+    load(WARM_UP_SECONDS)
+    rounds = [load(options.seconds) for _ in range(options.repeat)]
+    rate, p99 = median(each.rate for each in rounds), median(each.p99_ms for each in rounds)
+    report.rate(label, rate, p99, server.rss_mb())
+
+
+@contextmanager
+def _installation(database_url: str | None, tools: int = 0) -> Iterator[tuple[Deployment, Server]]:
+    env = {"MANY_TOOLS": str(tools)}
+    with Deployment([TOOLS, listing.TOOLS], database_url, env=env) as deployment:
+        deployment.migrate()
+        deployment.add_user("bench", "bench")
+        key = deployment.key("bench")
+        yield deployment, Server(deployment.serve(), key=key)
