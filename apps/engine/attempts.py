@@ -73,8 +73,7 @@ class Attempt:
 
     def _make_outside_the_database(self) -> None:
         try:
-            with self._execution.store.lent_to_step(self._execution.just_agreed):
-                stored = self._work()
+            stored = self._execution.store.lend(self._work, self._execution.just_agreed)
         except _FROM_AUTHORS_CODE as error:
             self._on_error(error, in_time=self._verdict.acquire(blocking=False))
             return

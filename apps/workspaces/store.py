@@ -1,7 +1,7 @@
 """Workspaces as one caller may use them, in one call."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
@@ -23,6 +23,7 @@ from apps.runtime import canonical, clock, storage
 from apps.runtime.storage import Stored
 from apps.workspaces.models import HANDLE, Revision, Workspace
 
+R = TypeVar("R")
 T = TypeVar("T", bound=BaseModel)
 
 KEPT_REVISIONS = 100
@@ -126,11 +127,10 @@ class Store:
                 }
         return shown
 
-    @contextmanager
-    def lent_to_step(self, just_checked: Iterable[str]) -> Iterator[None]:
+    def lend(self, step: Callable[[], R], just_checked: Iterable[str]) -> R:
         self._in_use = set(just_checked)
         try:
-            yield
+            return step()
         finally:
             self._in_use = None
 
