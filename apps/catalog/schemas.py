@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import TypeAdapter
+from pydantic import Secret, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from apps.authoring.errors import DefinitionError
@@ -22,6 +22,7 @@ _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _NULL = {"type": "null"}
+_SECRET_SERIALIZER = dict(TypeAdapter(Secret[int]).core_schema)["serialization"]
 
 
 class _Generator(GenerateJsonSchema):
@@ -32,6 +33,11 @@ class _Generator(GenerateJsonSchema):
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:
         return value
+
+    def json_or_python_schema(self, schema: Any) -> JsonObject:
+        # pydantic marks a SecretStr so, but not a Secret[T]. Answers are sealed by this mark.
+        is_secret = schema.get("serialization") == _SECRET_SERIALIZER
+        return super().json_or_python_schema(schema) | ({"writeOnly": True} if is_secret else {})
 
     def decimal_schema(self, schema: Any) -> JsonObject:
         # pydantic's pattern has a lookahead, which several model providers refuse.

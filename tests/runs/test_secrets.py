@@ -7,7 +7,7 @@ import pytest
 from django.conf import settings
 from django.db import connection
 from django.test import override_settings
-from pydantic import BaseModel, SecretStr, field_serializer
+from pydantic import BaseModel, Secret, SecretStr, field_serializer
 
 from apps.runs import faults
 from apps.runtime import sealing
@@ -88,6 +88,19 @@ def test_secret_answers_and_step_values_survive_replay_sealed(
     last = wrong.answer(login={"user": "a", "password": SECRET}).accept()
     assert done == [f"{SECRET}!"]
     assert_hidden(wrong, last)
+
+
+def test_a_secret_of_any_type_is_sealed_in_an_answer(shop, connect, assert_hidden):
+    class Unlock(BaseModel):
+        code: Secret[str] | None = None
+
+    @shop.tool
+    def unlock(flow: Workflow) -> bool:
+        return flow.ask("code", "Code?", Unlock).code.get_secret_value() == SECRET
+
+    reply = connect().call("unlock").answer(code={"code": SECRET})
+    assert reply.value is True
+    assert_hidden(reply)
 
 
 def test_a_write_only_field_of_a_raw_form_is_sealed(shop, connect, assert_hidden):
