@@ -85,8 +85,12 @@ def _placeholders(template: object) -> list[str]:
     return [re.split(r"[.\[]", field)[0] for field in fields]
 
 
+def is_slug(value: object) -> bool:
+    return isinstance(value, str) and bool(_SLUG.fullmatch(value))
+
+
 def _require_slug(what: str, value: object) -> None:
-    if not (isinstance(value, str) and _SLUG.fullmatch(value)):
+    if not is_slug(value):
         raise DefinitionError(
             f"The {what} {value!r} must be 1 to 64 ASCII letters, digits, '_' or '-'."
         )

@@ -9,9 +9,11 @@ from apps.approvals import decisions, in_force, outbox
 from apps.approvals.models import ApprovalRequest
 from apps.authoring import Approval, Decision
 from apps.authoring.options import MAX_QUORUM, is_quorum
+from apps.catalog.rules import is_slug
 from apps.engine import waits
 from apps.engine.execution import Execution
 from apps.engine.stops import Misuse
+from apps.protocol.errors import quote
 from apps.runs.models import Entry
 from apps.runs.states import Awaiting, Kind, State
 from apps.runtime import canonical, clock
@@ -61,6 +63,8 @@ def wait(
         waits.require_tool(execution, "an approval")
         if not is_quorum(terms.quorum):
             raise Misuse(f"quorum must be a whole number from 1 to {MAX_QUORUM}.")
+        if not is_slug(terms.team):
+            raise Misuse(f"{quote(terms.team)} cannot be the name of an approving team.")
         inputs = canonical.digest([terms.team, "" if gate else terms.message])
         entry, is_new = execution.journal.meet(Kind.APPROVAL, name, inputs)
         if is_new:

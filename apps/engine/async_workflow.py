@@ -1,5 +1,6 @@
 """The real `AsyncWorkflow` of a run."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from apps.protocol.wire import JsonObject
 R = TypeVar("R")
 
 _ONE_AT_A_TIME = "Await steps and waits one at a time, in the workflow's own body."
+_NO_CANCEL = "A replay would not see that. Put the timeout inside the step, or use timeout=."
 # Tells code inside a step from code that runs beside it, in another task.
 _relayed: ContextVar[bool] = ContextVar("relayed", default=False)
 
@@ -78,6 +80,11 @@ class AsyncRunWorkflow(AsyncWorkflow):
         token = _relayed.set(True)
         try:
             return await _hop(target, args, kwargs)  # type: ignore[no-any-return]
+        except asyncio.CancelledError:
+            if self._execution.should_stop:
+                raise
+            await _hop(bool, (), {})  # Queued behind the step, so that it is recorded first.
+            raise self._execution.refuse(Misuse(f"{name!r} was cancelled. {_NO_CANCEL}")) from None
         finally:
             _relayed.reset(token)
             self._awaited = None

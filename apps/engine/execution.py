@@ -162,8 +162,12 @@ class Execution:
                 self.lease.release(
                     Status.WAITING, entries, awaiting=awaiting, due_at=due_at, **changes
                 )
-                if also:
-                    also()
+                try:
+                    if also:
+                        also()
+                except Exception:
+                    self.run.status = Status.RUNNING  # The release is rolled back with it.
+                    raise
         raise Released
 
     def wait_for(self, work: Awaitable[Any]) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import re
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -140,6 +141,37 @@ def test_gathered_steps_are_refused_before_either_starts(shop, connect, done):
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_step_that_was_given_up_on_is_recorded_and_gets_no_fallback(mcp, shop, connect, done):
+    given_up = threading.Event()
+
+    @shop.tool
+    async def pay(flow: AsyncWorkflow):
+        loop = asyncio.get_running_loop()
+
+        def charge():
+            loop.call_soon_threadsafe(task.cancel)
+            loop.call_soon_threadsafe(given_up.set)
+            given_up.wait(60)
+            done.append("card")
+
+        task = asyncio.ensure_future(flow.step("card", charge))
+        with suppress(asyncio.CancelledError):
+            await task
+        await flow.step("invoice", done.append, "invoice")
+
+    reply = connect().call("pay")
+    assert "'card' was cancelled" in reply.text and done == ["card"]
+    assert mcp.run(reply).journal.get().state == "done"
+
+
+def test_an_impossible_approving_team_stops_the_run(shop, connect):
+    @shop.tool
+    def escalate(flow: Workflow, team: str):
+        flow.approval("ok", "Go on?", team=team)
+
+    assert "cannot be the name" in connect().call("escalate", team="x" * 300).text
+
+
 def test_a_forgotten_await_cannot_skip_a_confirmation_or_a_step(shop, connect, done):
     @shop.tool
     async def unconfirmed(flow: AsyncWorkflow):
