@@ -1,7 +1,7 @@
 """Starts our server or a peer's, and ends it afterwards."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +52,10 @@ def private_redis() -> Redis:
 
 @contextmanager
 def ours(
-    postgres: Postgres | None = None, redis: Redis | None = None, tools: Path = TOOLS
+    postgres: Postgres | None = None,
+    redis: Redis | None = None,
+    tools: Path = TOOLS,
+    commands: Sequence[str] = (),
 ) -> Iterator[Server]:
     """Default settings and key authentication. With Redis it is a cluster with one worker."""
     database_url = postgres.create_database() if postgres else None
@@ -60,6 +63,8 @@ def ours(
         deployment.migrate()
         deployment.add_user("bench", "bench")
         key = deployment.key("bench")
+        for command in commands:
+            deployment.run(*command.split())
         worker = deployment.worker() if redis else None
         yield Server(deployment.serve(), worker, key, database_url)
 

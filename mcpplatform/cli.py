@@ -27,6 +27,7 @@ usage: mcpplatform COMMAND [options]
   client    create and delete OAuth clients
   grant     let another team or user use a toolset
   limit     limit the rate of requests by caller, team or tool
+  upstream  serve a remote MCP server as a toolset
   traffic   see who uses which revision, and retire old ones
   audit     find what an existing server must change for 2026-07-28
 

@@ -120,6 +120,7 @@ INSTALLED_APPS = [
     "apps.runs",
     "apps.approvals",
     "apps.workspaces",
+    "apps.upstreams",
     "apps.monitoring",
     "apps.endpoint.legacy",
     "apps.console",

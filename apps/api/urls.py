@@ -8,6 +8,7 @@ from apps.api.limits import Limits
 from apps.api.policies import Policies
 from apps.api.runs import Runs
 from apps.api.tools import Tools
+from apps.api.upstreams import Upstreams
 from apps.api.workers import Workers
 from apps.api.workspaces import Workspaces
 
@@ -25,6 +26,7 @@ router.register("idempotency", history.IdempotencyKeys, basename="idempotency")
 router.register("workspaces", Workspaces, basename="workspace")
 router.register("errors", history.Faults, basename="error")
 router.register("tools", Tools, basename="tool")
+router.register("upstreams", Upstreams, basename="upstream")
 router.register("limits", Limits, basename="limit")
 router.register("workers", Workers, basename="worker")
 router.register("teams", access.Teams, basename="team")

@@ -38,7 +38,16 @@ class Roots:
     """Deprecated by the protocol. The answer is the client's list of roots."""
 
 
-Question: TypeAlias = Ask | Confirm | Sample | Roots
+@dataclass(frozen=True)
+class Relayed:
+    """An upstream's request, put to the caller word for word."""
+
+    method: str
+    params: JsonObject
+    checked_by: JsonObject  # As much of its form's schema as an answer is held to here.
+
+
+Question: TypeAlias = Ask | Confirm | Sample | Roots | Relayed
 
 
 @dataclass(frozen=True)

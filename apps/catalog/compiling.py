@@ -1,6 +1,6 @@
 """One toolset, checked and compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from apps.authoring import Toolset
@@ -9,6 +9,7 @@ from apps.authoring.toolset import Completer
 from apps.catalog import rules
 from apps.catalog.handles import HandleGuide
 from apps.catalog.operations import Operation
+from apps.protocol.wire import JsonObject
 
 
 class CompiledToolset:
@@ -26,6 +27,10 @@ class CompiledToolset:
         for completer in toolset.completers:
             with _blaming(completer.location):
                 self._attach(completer)
+
+    def further_entries(self) -> Iterable[tuple[str, str, JsonObject]]:
+        """What is listed with no operation of its own: the listing, a key and the entry."""
+        return ()
 
     def _attach(self, completer: Completer) -> None:
         targets = [o for o in self.operations if o.function is completer.target and not o.output]

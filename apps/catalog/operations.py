@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from apps.authoring import Toolset
+from apps.authoring.context import BaseContext
 from apps.authoring.options import as_duration
 from apps.authoring.toolset import Definition
 from apps.catalog import needs, results, rules, schemas, signatures
@@ -24,16 +25,33 @@ _METHODS = {
 }
 
 
+class MustWait(BaseException):
+    """A glance has met a question or a task, which only a run can see through."""
+
+
 class Operation:
-    def __init__(self, toolset: Toolset, definition: Definition) -> None:
+    # These differ only for an upstream's.
+    listed = True
+    notice: str | None = None  # Why no call of it may start.
+    repeatable = False  # Whether an identical call, once this one is delivered, is a new one.
+    glance: "Operation | None" = None  # Tried first, with no run. It gives up if it has to wait.
+    # Completes every argument, given the context, the name that was asked about and the params.
+    suggest: Callable[[BaseContext, str, JsonObject], Awaitable[JsonObject]] | None = None
+
+    def __init__(
+        self,
+        toolset: Toolset,
+        definition: Definition,
+        signature: signatures.Signature | None = None,
+    ) -> None:
         self.toolset = toolset
         self.definition = definition
         self.function = definition.function
         self.options = options = definition.options
-        self.signature = signature = signatures.read(self.function)
+        self.signature = signature = signature or signatures.read(self.function)
         rules.check_options(options, signature)
         self.method = _METHODS[definition.kind]
-        self.name = _public_name(toolset.prefix, options.name, self.function.__name__)
+        self.name = public_name(toolset.prefix, options.name, self.function.__name__)
         self.version = str(options.version)
         self.timeout = as_duration(options.timeout).total_seconds() if options.timeout else None
         self.parser = Parser(signature, options.input_schema)
@@ -102,7 +120,7 @@ class Operation:
         return {"arguments": [without_none(argument) for argument in arguments]}
 
 
-def _public_name(prefix: str, chosen: str | None, function_name: str) -> str:
+def public_name(prefix: str, chosen: str | None, function_name: str) -> str:
     name = "_".join(filter(None, [prefix, chosen or function_name]))
     if chosen or PORTABLE_NAME.fullmatch(name):
         return name

@@ -1,8 +1,11 @@
 """Everything that this process can serve, and the part of it that a caller may see."""
 
+import logging
+import threading
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import product
 
 from django.conf import settings
 from msgspec import Raw
@@ -25,9 +28,13 @@ _LISTINGS = {
     versions.READ_RESOURCE: "resources",
 }
 
+logger = logging.getLogger("mcpplatform.catalog")
+
 
 class Catalog:
-    def __init__(self, compiled: Iterable[CompiledToolset]) -> None:
+    def __init__(
+        self, compiled: Iterable[CompiledToolset], upstreams: Iterable[CompiledToolset] = ()
+    ) -> None:
         self.toolsets: dict[str, CompiledToolset] = {}
         self._operations: dict[tuple[str, str], Operation] = {}
         self._entries: dict[str, list[tuple[str, str, Raw]]] = {}
@@ -39,12 +46,18 @@ class Catalog:
                 raise _clash(f"toolset {toolset.name!r}", toolset.location, first.location)
             for operation in each.operations:
                 self._add(operation)
+        self.hosted = dict(self.toolsets)
+        for each in upstreams:
+            self._add_upstream(each)
         for entries in self._entries.values():
             entries.sort(key=lambda entry: entry[0])
         self._visible_entries = lru_cache(maxsize=256)(self._select)
 
     def operations(self) -> Iterable[Operation]:
         return self._operations.values()
+
+    def hosts(self, toolset: str) -> bool:
+        return toolset in self.hosted
 
     def find(self, method: str, name: str, caller: Caller | None) -> Operation | None:
         """To a caller without access it does not exist. `caller=None` sees everything."""
@@ -77,6 +90,20 @@ class Catalog:
         more = {"nextCursor": cursors.after(listing, names[end - 1])} if end < len(names) else {}
         return {listing: entries[start:end], **more}
 
+    def _add_upstream(self, upstream: CompiledToolset) -> None:
+        """An upstream chooses its own names, so a clash costs it the name and stops nothing."""
+        name = upstream.toolset.name
+        if self.toolsets.setdefault(name, upstream) is not upstream:
+            logger.warning("The upstream %s is not served: a hosted toolset has its name.", name)
+            return
+        for operation in upstream.operations:
+            if (operation.method, operation.name) in self._operations:
+                logger.info("The upstream %s yields the name %s.", name, operation.name)
+            else:
+                self._add(operation)
+        for listing, key, entry in upstream.further_entries():
+            self._list(listing, key, name, entry)
+
     def _add(self, operation: Operation) -> None:
         definition = operation.definition
         name = definition.uri or operation.name
@@ -87,8 +114,11 @@ class Catalog:
         if operation.template:
             self._templates.append(operation)
         listing = "resourceTemplates" if operation.template else _LISTINGS[operation.method]
-        entry = name, operation.toolset.name, Raw(wire.encode(operation.describe()))
-        self._entries.setdefault(listing, []).append(entry)
+        if operation.listed:
+            self._list(listing, name, operation.toolset.name, operation.describe())
+
+    def _list(self, listing: str, key: str, toolset: str, entry: JsonObject) -> None:
+        self._entries.setdefault(listing, []).append((key, toolset, Raw(wire.encode(entry))))
 
     def _select(
         self, listing: str, toolsets: frozenset[str], off: frozenset[str]
@@ -100,6 +130,8 @@ class Catalog:
 
 
 _current: Catalog | None = None
+_upstreams: list[CompiledToolset] = []
+_rebuilding = threading.RLock()
 
 
 def current() -> Catalog:
@@ -108,8 +140,22 @@ def current() -> Catalog:
 
 def install(toolsets: Iterable[Toolset]) -> Catalog:
     global _current
-    _current = Catalog(map(CompiledToolset, [builtin.platform, *toolsets]))
-    return _current
+    compiled = [CompiledToolset(each) for each in (builtin.platform, *toolsets)]
+    with _rebuilding:
+        _current = Catalog(compiled, _upstreams)
+        return _current
+
+
+def mount(upstreams: Iterable[CompiledToolset]) -> None:
+    """Serve these beside the hosted toolsets, in place of the earlier ones."""
+    global _current, _upstreams
+    with _rebuilding:
+        before, _upstreams = _upstreams, list(upstreams)
+        _current = Catalog(current().hosted.values(), _upstreams)
+        changed = {(each.toolset.name, each.toolset.team) for each in {*before} ^ {*_upstreams}}
+    # Only here: each process mounts them for itself.
+    for (name, team), listing in product(changed, _LISTINGS.values()):
+        bus.publish_here(TOPIC, {"toolset": name, "team": team, "listing": listing, "uri": None})
 
 
 def _visible(toolset: Toolset, caller: Caller | None) -> bool:
@@ -122,10 +168,12 @@ def _clash(what: str, location: str, first: str) -> DefinitionError:
 
 def _announce(toolset: Toolset, listing: Listing, uri: str | None) -> None:
     global _current
-    if _current is None or toolset.name not in _current.toolsets:
+    if _current is None or not _current.hosts(toolset.name):
         return
     if uri is None:
-        _current = Catalog({**_current.toolsets, toolset.name: CompiledToolset(toolset)}.values())
+        with _rebuilding:
+            hosted = _current.hosted | {toolset.name: CompiledToolset(toolset)}
+            _current = Catalog(hosted.values(), _upstreams)
     bus.publish(TOPIC, {"toolset": toolset.name, "listing": listing, "uri": uri})
 
 

@@ -29,6 +29,7 @@ from apps.console.pages import (
     runs,
     teams,
     traffic,
+    upstreams,
     workspaces,
 )
 from apps.console.pages.section import Section, viewer
@@ -41,6 +42,7 @@ SECTIONS: list[type[Section]] = [
     workspaces.Workspaces,
     errors.Errors,
     catalog.Catalog,
+    upstreams.Upstreams,
     policies.Policies,
     traffic.Traffic,
     limits.Limits,

@@ -1,6 +1,7 @@
 """Calling a tool, getting a prompt, reading a resource."""
 
 from collections.abc import Awaitable
+from dataclasses import replace
 from datetime import timedelta
 
 from apps.access import scopes
@@ -8,7 +9,7 @@ from apps.approvals import in_force
 from apps.authoring import Caller, ToolError
 from apps.catalog import builtin, registry, switches
 from apps.catalog.arguments import InvalidArguments
-from apps.catalog.operations import Operation
+from apps.catalog.operations import MustWait, Operation
 from apps.endpoint import caching, limiting
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.listing import cache_hints
@@ -33,7 +34,7 @@ async def call_tool(exchange: Exchange, caller: Caller, request: Request) -> Jso
         raise ProtocolError(f"Unknown tool {quote(name)}.")
     if not switches.loaded:
         await lanes.query(switches.load)
-    if name in switches.off and (notice := switches.notice(name)):
+    if notice := (name in switches.off and switches.notice(name)) or operation.notice:
         return replies.tool_error(f"{notice} This request started nothing.")
     try:
         given = operation.parser.decode(request.params.arguments)
@@ -106,7 +107,24 @@ def _start(
         if in_force.is_stale():
             return _read_once_current(exchange, request, call)
         return _read(exchange, request, call)
+    if operation.glance and not (call.request_state or request.params.input_responses):
+        return _glance(exchange, request, call, operation.glance)
     return _as_run(exchange, request, call)
+
+
+async def _glance(
+    exchange: Exchange, request: Request, call: Call, glance: Operation
+) -> JsonObject:
+    """An upstream's read needs no run, unless it turns out to ask something or to be a task."""
+    if in_force.is_stale():
+        await lanes.query(in_force.load_if_stale)
+    if not in_force.binding(call.operation, call.values):
+        try:
+            return await direct.call(replace(call, operation=glance))
+        except MustWait:
+            if call.operation.template is None:  # One operation reads all of its resources.
+                call.operation.glance = None
+    return await _as_run(exchange, request, call)
 
 
 def _read(exchange: Exchange, request: Request, call: Call) -> Awaitable[JsonObject]:

@@ -10,6 +10,7 @@ from apps.catalog import registry
 from apps.catalog.operations import Operation
 from apps.endpoint import limiting
 from apps.endpoint.exchange import Exchange
+from apps.engine.context import ReadOnlyContext
 from apps.protocol import versions
 from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Request
@@ -27,10 +28,16 @@ async def complete(exchange: Exchange, caller: Caller, request: Request) -> Json
     method, name = (
         (versions.GET_PROMPT, ref.name) if is_prompt else (versions.READ_RESOURCE, ref.uri)
     )
-    operation = registry.current().find(method, name, caller)
+    operation = _find(method, name, caller)
     if operation is None:
         raise ProtocolError(f"Unknown {'prompt' if is_prompt else 'resource'} {quote(name)}.")
     scopes.require(caller, operation.toolset.name, writes=False)
+    if operation.suggest:
+        asked: JsonObject = {"argument": {"name": argument.name, "value": argument.value}}
+        if context and context.arguments:
+            asked["context"] = {"arguments": context.arguments}
+        ours = ReadOnlyContext(operation, caller, request.client, exchange)
+        return {"completion": await operation.suggest(ours, name, asked)}
     if completer := operation.completers.get(argument.name):
         limiting.capacity.enter_toolset(operation.toolset.name)
         exchange.toolset = operation.toolset.name
@@ -40,6 +47,15 @@ async def complete(exchange: Exchange, caller: Caller, request: Request) -> Json
         values = _from_schema(operation, argument.name, argument.value)
     more = len(values) > MAX_VALUES
     return {"completion": {"values": values[:MAX_VALUES], "total": len(values), "hasMore": more}}
+
+
+def _find(method: str, name: str, caller: Caller) -> Operation | None:
+    """One operation stands for all of an upstream's templates."""
+    catalog = registry.current()
+    if operation := catalog.find(method, name, caller):
+        return operation
+    found = catalog.resolve(method, name, caller)
+    return found[0] if found and found[0].suggest else None
 
 
 async def _ask(

@@ -123,11 +123,10 @@ class Hub:
 
     def _on_catalog(self, event: Json) -> None:
         compiled = registry.current().toolsets.get(event["toolset"])
+        team = compiled.toolset.team if compiled else event.get("team")  # It may be gone.
         interest = ("uri", event["uri"]) if event["uri"] else ("list", event["listing"])
         for listener in self._by_interest.get(interest, ()):
-            if compiled and listener.identity.caller.may_use(
-                event["toolset"], compiled.toolset.team
-            ):
+            if team and listener.identity.caller.may_use(event["toolset"], team):
                 listener.tell(*interest)
 
     def _on_reconnect(self, _: Json) -> None:

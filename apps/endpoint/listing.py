@@ -10,12 +10,7 @@ from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
 from apps.traffic import policy
 
-LISTINGS = {
-    "tools/list": "tools",
-    "prompts/list": "prompts",
-    "resources/list": "resources",
-    "resources/templates/list": "resourceTemplates",
-}
+LISTINGS = versions.LISTINGS
 # Short, since a deploy, a grant or a rule changes them. A stale entry gives no access.
 LISTING_TTL = timedelta(seconds=10)
 

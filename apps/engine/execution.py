@@ -124,7 +124,8 @@ class Execution:
             self.lease.release(Status.QUEUED)
             raise Released
         authorize(self.run)
-        if self.run.method == CALL_TOOL and (notice := switches.notice(self.run.name)):
+        is_tool = self.run.method == CALL_TOOL
+        if is_tool and (notice := switches.notice(self.run.name) or self.operation.notice):
             note = f"{notice} The run goes on when it is back on."
             self.suspend(Awaiting.RETRY, clock.now() + SWITCH_PATIENCE, note=note)
         for handle in self.handles if self.just_agreed else ():

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from apps.authoring import Ask, Confirm, Roots, Sample
-from apps.authoring.questions import Question
+from apps.authoring.questions import Question, Relayed
 from apps.catalog import schemas
 from apps.engine.stops import Misuse
 from apps.protocol import replies, wire
@@ -19,6 +19,11 @@ _YES_OR_NO = {
     "type": "object",
     "properties": {CONFIRM_FIELD: {"type": "boolean", "title": "Confirm"}},
     "required": [CONFIRM_FIELD],
+}
+_KINDS = {
+    "elicitation/create": Kind.ASK,
+    "sampling/createMessage": Kind.SAMPLE,
+    "roots/list": Kind.ROOTS,
 }
 _PRIMITIVES = ("string", "number", "integer", "boolean")
 _FORMATS = ("email", "uri", "date", "date-time")
@@ -46,6 +51,8 @@ def to_request(question: Question) -> tuple[Kind, JsonObject]:
             return Kind.SAMPLE, request
         case Roots():
             return Kind.ROOTS, {"method": "roots/list", "params": {}}
+        case Relayed():
+            return _KINDS[question.method], _relayed(question)
     raise Misuse("Ask with a pydantic model or a JSON Schema, or use Confirm, Sample or Roots.")
 
 
@@ -79,6 +86,16 @@ def generated_defaults(value: Any) -> JsonObject:
 def _elicitation(message: str, schema: JsonObject) -> JsonObject:
     params = {"mode": "form", "message": str(message), "requestedSchema": schema}
     return {"method": "elicitation/create", "params": params}
+
+
+def _relayed(question: Relayed) -> JsonObject:
+    request = {"method": question.method, "params": question.params}
+    if "requestedSchema" not in question.params:
+        return request
+    form = {"properties": {}, **question.params["requestedSchema"]}
+    params = {"message": "", **question.params, "requestedSchema": form}
+    rules = {"secret": _secret(form["properties"]), "checked_by": question.checked_by}
+    return {**request, "params": params, **rules}
 
 
 def _checked(schema: JsonObject) -> JsonObject:

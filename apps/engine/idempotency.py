@@ -34,5 +34,7 @@ def keys_for(call: Call, run: Run) -> list[IdempotencyKey]:
     for source, text in call.keys.items():
         add(source, "client", text, text)
     if not keys and (call.operation.guarded or in_force.guards(call.operation)):
-        add(KeySource.OPEN_RUN, "open", run.digest)
+        key = add(KeySource.OPEN_RUN, "open", run.digest)
+        if call.operation.repeatable and not in_force.guards(call.operation):
+            key.expires_at = run.created_at
     return list(keys.values())

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from django.conf import settings
+from django.db import DatabaseError
 
 from apps.access import changes
 from apps.approvals import in_force, sending
@@ -18,6 +19,7 @@ from apps.runs import transitions
 from apps.runtime import clock, collector, connections, sealing, tracing
 from apps.runtime.ticker import Ticker
 from apps.traffic import buckets, policy
+from apps.upstreams import serving
 
 logger = logging.getLogger("mcpplatform.runs")
 
@@ -50,6 +52,10 @@ class Engine:
         elif self.runner:
             transitions.doorbells[:] = [self.runner.offer]
         bus.listen()
+        serving.start()
+        with suppress(DatabaseError):  # The watch tries again.
+            serving.load()
+        connections.drop()
         self._tickers = [
             Ticker("watch", changes.POLL_INTERVAL, self._keep_in_step).start(),
             Ticker("keeper", keeper.INTERVAL, keeper.tick).start(),
@@ -71,6 +77,7 @@ class Engine:
         tracing.stop()
         for ticker in self._tickers:
             ticker.stop()
+        serving.stop()
         with suppress(*connections.DATABASE_AWAY):
             connections.drop_if_dead()
             self._flusher.flush()
@@ -91,3 +98,4 @@ class Engine:
         clock.synchronize()
         if not self._has_keys:
             self._has_keys = bool(sealing.load_keys())
+        serving.load()

@@ -7,11 +7,12 @@ from typing import Any
 from apps.approvals import confirmations
 from apps.approvals.models import Confirmation
 from apps.authoring import Declined, Expired, Rejected
-from apps.authoring.questions import Question
+from apps.authoring.questions import Question, Relayed
 from apps.engine import forms
 from apps.engine.execution import Execution
 from apps.engine.stops import Halted, Misuse, Released
 from apps.protocol.versions import CALL_TOOL
+from apps.protocol.wire import JsonObject
 from apps.runs import responses
 from apps.runs.models import Entry, Run
 from apps.runs.responses import Unusable
@@ -34,6 +35,11 @@ def ask(execution: Execution, questions: Mapping[str, Question], *, gate: bool =
         if new := [entry for entry, is_new in met.values() if is_new]:
             _put(execution, new)
         refused = [entry for entry in entries if entry.state != State.DONE]
+        if any(isinstance(each, Relayed) for each in questions.values()):
+            # An upstream decides for itself what a declined form means.
+            refused = [e for e in refused if e.kind != Kind.ASK or e.state == State.EXPIRED]
+            if not refused:
+                return {entry.name: _as_response(entry) for entry in entries}
         if not refused:
             return _read_answers(execution, questions, entries)
     raise refusal(min(refused, key=lambda entry: entry.state == State.WITHDRAWN))
@@ -59,6 +65,18 @@ def detach(execution: Execution) -> None:
             execution.heed_cancel_or_desertion()
             execution.lease.release(Status.QUEUED, detached=True)
             raise Released
+
+
+def _as_response(entry: Entry) -> JsonObject:
+    if entry.state == State.DECLINED:
+        return {"action": entry.value["action"]}
+    if entry.state != State.DONE:  # Withdrawn, when another of its round was declined.
+        return {"action": "cancel"}
+    answer: JsonObject = entry.stored.open()
+    if entry.kind != Kind.ASK:
+        return answer
+    has_form = "requestedSchema" in entry.request["params"]
+    return {"action": "accept", **({"content": answer} if has_form else {})}
 
 
 def _meet(execution: Execution, name: str, question: Question, gate: bool) -> tuple[Entry, bool]:

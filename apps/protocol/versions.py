@@ -11,3 +11,11 @@ SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 CALL_TOOL = "tools/call"
 GET_PROMPT = "prompts/get"
 READ_RESOURCE = "resources/read"
+CALLS = (CALL_TOOL, GET_PROMPT, READ_RESOURCE)
+# Each method that lists, with the field of its result that holds the list.
+LISTINGS = {
+    "tools/list": "tools",
+    "prompts/list": "prompts",
+    "resources/list": "resources",
+    "resources/templates/list": "resourceTemplates",
+}

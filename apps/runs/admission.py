@@ -108,6 +108,8 @@ def _holds(key: IdempotencyKey) -> bool:
         return run.started
     if run.delivered_at is None:
         return (run.started or run.detached) and now < run.finished_at + UNDELIVERED_WINDOW
+    if key.expires_at and not run.round:  # Nobody agreed to it, so the next is a call of its own.
+        return False
     return run.took_effect and now < run.delivered_at + REPEAT_WINDOW
 
 

@@ -51,7 +51,9 @@ def read(question: Entry, response: Json) -> tuple[State, Stored]:
         return State.DONE, Stored(response, "")
     if shaped.action != "accept":
         return State.DECLINED, Stored({"action": shaped.action}, "")
-    content = _checked(question.request["params"]["requestedSchema"], shaped.content or {})
+    # An upstream may send the user to a page, which is a question with no form.
+    form = question.request["params"].get("requestedSchema", {})
+    content = _checked(form, question.request.get("checked_by", form), shaped.content or {})
     if question.kind == Kind.CONFIRM and not content[CONFIRM_FIELD]:
         return State.DECLINED, Stored({"action": "no"}, "")
     return State.DONE, for_storage(question, content)
@@ -63,10 +65,10 @@ def for_storage(question: Entry, content: JsonObject) -> Stored:
     return Stored(masked, sealing.seal(content) if secret else "")
 
 
-def _checked(schema: JsonObject, content: JsonObject) -> JsonObject:
+def _checked(form: JsonObject, schema: JsonObject, content: JsonObject) -> JsonObject:
     from apps.runtime import raw_schemas
 
-    fields = schema.get("properties", {})
+    fields = form.get("properties", {})
     known = {
         name: value
         for name, value in content.items()

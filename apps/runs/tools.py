@@ -92,10 +92,15 @@ def switch_on(tool: Operation, *, by: User) -> None:
     _require_approver(tool, by)
     if Switch.objects.filter(tool=tool.name).delete()[0]:
         audit.record("tool.switched_on", tool.name, by=by, team=tool.toolset.team)
-        soon = clock.now() + RESUME_AFTER
-        paused = Run.objects.filter(status=Status.WAITING, awaiting=Awaiting.RETRY, name=tool.name)
-        paused.filter(due_at__gt=soon).update(due_at=soon)
+        resume_soon(tool.name)
         bus.after_commit(switches.load)
+
+
+def resume_soon(tool: str) -> None:
+    """Wake the runs that paused because the tool could not be called."""
+    soon = clock.now() + RESUME_AFTER
+    paused = Run.objects.filter(status=Status.WAITING, awaiting=Awaiting.RETRY, name=tool)
+    paused.filter(due_at__gt=soon).update(due_at=soon)
 
 
 def set_grant(tool: Operation, granted: bool, *, by: User, team: str = "", user: str = "") -> None:

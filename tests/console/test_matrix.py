@@ -13,6 +13,7 @@ from django.urls import get_resolver, reverse
 
 from tests.approvals.kit import Hook, listening
 from tests.support.services import wait_until
+from tests.upstreams.kit import Scripted, register, tool
 
 ROOT = {"root"}
 ADMINS = {"admin", *ROOT}
@@ -61,6 +62,10 @@ RESOURCES = {
     ),
     "bucket": Resource(None, "traffic", {"requester", *ADMINS}),
     "limit": Resource("mcp_limits_ratelimit", "limit", ROOT, {"remove": ROOT}, ROOT),
+    "upstream": Resource(
+        "mcp_upstreams_upstream", "upstream", DECIDERS,
+        dict.fromkeys(["refresh", "accept", "mark", "remove"], ADMINS) | {"connect": ROOT}, ROOT,
+    ),
     "worker": Resource(None, "worker", ROOT),
     "team": Resource("mcp_access_team", "team", TEAM, {"set_role": ADMINS, "remove": ADMINS}, ROOT),
     "person": Resource(
@@ -92,6 +97,7 @@ BODIES = {
     "settle": {"verdict": "fail", "seen": "0.1"},
     "grant": {"kind": "team", "name": "legal", "team": "legal"},
     "ungrant": {"kind": "team", "name": "finance", "team": "finance"},
+    "mark": {"tool": "pay", "promise": "idempotent"},
     "set_role": {"name": "teammate", "role": "approver"},
     "remove": {"name": "teammate"},
     **{action: {"mode": "refuse"} for action in ("preview", "apply", "change")},
@@ -135,7 +141,23 @@ def hook():
 
 
 @pytest.fixture
-def rows(office, hook):
+def upstream(office):
+    """One whose tool is held for review."""
+    from apps.upstreams import changes
+
+    with Scripted() as server, pytest.MonkeyPatch.context() as patch:
+        row = register(server.url, team="sales")
+        server.tools = [tool("pay")]
+        changes.refresh(row, by=None)
+        address = {"url": server.url}
+        patch.setitem(BODIES, "upstream", {"name": "new", "team": "sales", **address})
+        patch.setitem(BODIES, "connect", address)
+        patch.setitem(BODIES, "accept", {"tool": "pay", "digest": row.tools.get().digest})
+        yield row
+
+
+@pytest.fixture
+def rows(office, hook, upstream):
     """For each resource, its row's id: by action or way in, where they differ."""
     from oauth2_provider.models import Application
 
@@ -177,6 +199,7 @@ def rows(office, hook):
         "limit": RateLimit.objects.create(
             scope="tool", subject="unused", methods="call", requests=1, seconds=1
         ).pk,
+        "upstream": upstream.id,
         "worker": Worker.objects.get().id,
         "team": {"": people.find_team("sales").pk, "api": "sales"},
         "person": {"": requester.pk, "api": "requester"},

@@ -1,5 +1,6 @@
 """Python packages in environments of their own, for those that conflict with this project's."""
 
+import fcntl
 import hashlib
 import subprocess
 import sys
@@ -14,9 +15,13 @@ def python_with(package: str, pins: Path) -> Path:
     name = package.partition("[")[0]
     folder = TOOLS / f"{name}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:12]}"
     python = folder / "bin" / "python"
-    if not (folder / "installed").exists():
-        venv.create(folder, clear=True, symlinks=True)
-        install = ["install", "--quiet", "--no-compile", "--constraint", pins, package]
-        subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
-        (folder / "installed").touch()
+    TOOLS.mkdir(exist_ok=True)
+    # Beside the folder, which is cleared. Other test processes may want the same package.
+    with Path(f"{folder}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "installed").exists():
+            venv.create(folder, clear=True, symlinks=True)
+            install = ["install", "--quiet", "--no-compile", "--constraint", pins, package]
+            subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
+            (folder / "installed").touch()
     return python

@@ -15,6 +15,7 @@ from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock
 from apps.traffic import reports
+from apps.upstreams.models import Upstream
 
 SHOWN = 8
 RECENT = timedelta(hours=24)
@@ -43,5 +44,6 @@ def needs(user: User) -> dict[str, Any]:
         "in_doubt": runs.filter(status=Status.IN_DOUBT)[:SHOWN],
         "stuck": [run for run in runs.filter(oversight.stuck())[:SHOWN] if run not in stranded],
         "faults": faults.order_by("-at")[:SHOWN],
+        "upstreams": Upstream.objects.visible_to(user).needing_attention().order_by("name")[:SHOWN],
         "latest": runs[:SHOWN],
     }

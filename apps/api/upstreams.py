@@ -1,0 +1,130 @@
+from typing import Any
+
+from django.db.models import QuerySet
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from apps.api import pages
+from apps.api.base import Resource
+from apps.upstreams import changes
+from apps.upstreams.addresses import Address
+from apps.upstreams.models import DEFAULT_TIMEOUT, Promise, Tool, Upstream
+
+
+class UpstreamAddressSerializer(serializers.Serializer[None]):
+    url = serializers.CharField()
+    header = serializers.CharField(allow_blank=True, default="", help_text="Name: value")
+    issuer = serializers.CharField(allow_blank=True, default="")
+    client_id = serializers.CharField(allow_blank=True, default="")
+    client_secret = serializers.CharField(allow_blank=True, default="")
+    scope = serializers.CharField(allow_blank=True, default="")
+    timeout = serializers.IntegerField(min_value=1, max_value=changes.MAX_TIMEOUT, required=False)
+
+
+class NewUpstreamSerializer(UpstreamAddressSerializer):
+    name = serializers.CharField()
+    team = serializers.SlugField(max_length=64)
+
+
+class AcceptanceSerializer(serializers.Serializer[None]):
+    tool = serializers.CharField()
+    digest = serializers.CharField()
+
+
+class MarksSerializer(serializers.Serializer[None]):
+    tool = serializers.CharField()
+    promise = serializers.ChoiceField(Promise.values, required=False)
+    confirm = serializers.BooleanField(required=False)
+
+
+class UpstreamToolSerializer(serializers.ModelSerializer[Tool]):
+    accepted = serializers.JSONField()
+    offered = serializers.JSONField()
+    promise = serializers.ChoiceField(Promise.values)
+
+    class Meta:
+        model = Tool
+        fields = ["name", "status", "problem", "promise", "suggested", "confirm"]
+        fields += ["digest", "accepted", "offered"]
+
+
+class UpstreamSerializer(serializers.ModelSerializer[Upstream]):
+    address = serializers.CharField(source="label")
+    held = serializers.IntegerField()
+
+    class Meta:
+        model = Upstream
+        fields = ["id", "name", "team", "address", "sign_in", "timeout", "revision", "transport"]
+        fields += ["health", "problem", "checked_at", "answered_at", "held", "created_at"]
+
+
+class UpstreamDetailSerializer(UpstreamSerializer):
+    tools = UpstreamToolSerializer(many=True)
+
+    class Meta(UpstreamSerializer.Meta):
+        fields = [*UpstreamSerializer.Meta.fields, "tools"]
+
+
+class Upstreams(Resource[Upstream]):
+    """Remote MCP servers that are served as toolsets."""
+
+    serializer_class = UpstreamSerializer
+    detail_serializer_class = UpstreamDetailSerializer
+    pagination_class = pages.ByCreation
+    filterset_fields = ["name", "team"]
+
+    def get_queryset(self) -> QuerySet[Upstream]:
+        return Upstream.objects.visible_to(self.user).counting_held()
+
+    @extend_schema(request=NewUpstreamSerializer, responses={201: UpstreamDetailSerializer})
+    def create(self, request: Request) -> Response:
+        """For superusers. The tools that the server has now are accepted."""
+        given = self.body(NewUpstreamSerializer)
+        name, team = given.pop("name"), given.pop("team")
+        timeout = given.pop("timeout", DEFAULT_TIMEOUT)
+        return self._shown(changes.add(name, team, Address(**given), timeout, by=self.user), 201)
+
+    @extend_schema(request=UpstreamAddressSerializer)
+    @action(detail=True, methods=["post"])
+    def connect(self, request: Request, pk: str) -> Response:
+        """For superusers. Replaces the address and the credentials together."""
+        upstream, given = self.get_object(), self.body(UpstreamAddressSerializer)
+        timeout = given.pop("timeout", None)
+        changes.connect(upstream, Address(**given), timeout, by=self.user)
+        return self._shown(upstream)
+
+    @extend_schema(request=None)
+    @action(detail=True, methods=["post"])
+    def refresh(self, request: Request, pk: str) -> Response:
+        changes.refresh(upstream := self.get_object(), by=self.user)
+        return self._shown(upstream)
+
+    @extend_schema(request=AcceptanceSerializer)
+    @action(detail=True, methods=["post"])
+    def accept(self, request: Request, pk: str) -> Response:
+        """Serve a held definition. `digest` names the one that was read."""
+        upstream, given = self.get_object(), self.body(AcceptanceSerializer)
+        changes.accept(upstream, given["tool"], given["digest"], by=self.user)
+        return self._shown(upstream)
+
+    @extend_schema(request=MarksSerializer)
+    @action(detail=True, methods=["post"])
+    def mark(self, request: Request, pk: str) -> Response:
+        """What is left out stays as it is."""
+        upstream = self.get_object()
+        given: dict[str, Any] = self.body(MarksSerializer)
+        changes.mark(upstream, given.pop("tool"), **given, by=self.user)
+        return self._shown(upstream)
+
+    @extend_schema(request=None, responses={204: None})
+    @action(detail=True, methods=["post"])
+    def remove(self, request: Request, pk: str) -> Response:
+        changes.remove(self.get_object(), by=self.user)
+        return Response(status=204)
+
+    def _shown(self, upstream: Upstream, status: int = 200) -> Response:
+        current = self.get_queryset().get(pk=upstream.pk)
+        return Response(UpstreamDetailSerializer(current).data, status)

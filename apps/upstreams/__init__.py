@@ -1,0 +1,1 @@
+"""Remote MCP servers, each served as a team's toolset."""

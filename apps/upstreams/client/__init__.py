@@ -1,0 +1,1 @@
+"""Talking to an upstream. These modules import `mcp`, which is slow: import them late."""

@@ -1,0 +1,101 @@
+"""One call to an upstream: sending its requests, and what their failures mean for it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from apps.authoring import StepTimeout, ToolError
+from apps.authoring.context import BaseContext
+from apps.catalog.operations import MustWait
+from apps.catalog.results import ErrorResult
+from apps.protocol import errors, versions
+from apps.protocol.errors import ProtocolError, quote
+from apps.protocol.wire import JsonObject
+from apps.runtime import loop
+from apps.upstreams import translating
+from apps.upstreams.client.connections import spawn
+from apps.upstreams.client.http import Lost, Trouble, Unsent
+from apps.upstreams.client.servers import Server
+from apps.upstreams.models import Promise
+
+# With these, a server or the SDK reports a failure that may have come after the effect.
+_DOUBTFUL = (errors.INTERNAL_ERROR, errors.PARSE_ERROR, errors.INVALID_REQUEST, -32000, -32001)
+# These are about our own request, and would mislead a caller about theirs.
+_OF_THIS_HOP = (errors.METHOD_NOT_FOUND, errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION)
+_OLD_NOT_FOUND = -32002
+
+
+class Objection(ToolError):
+    """The upstream's own JSON-RPC error. As a `ToolError`, it leaves no step in doubt."""
+
+    def __init__(self, error: JsonObject) -> None:
+        super().__init__(error["message"])
+        self.error = error
+
+
+@dataclass(frozen=True)
+class Errand:
+    upstream: str
+    server: Server
+    method: str
+    params: JsonObject
+    promise: str = Promise.READ_ONLY
+    headers: Mapping[str, str] = field(default_factory=dict)
+    wraps_output: bool = False
+
+    async def glance(self, context: BaseContext) -> JsonObject:
+        """For a read with no run, which has nowhere to keep a question or a task."""
+        try:
+            reply = await self.send(context, self.method, self.params)
+        except Objection as objection:
+            raise self.passed_on(objection) from None
+        if reply["resultType"] == "complete":
+            return self.outcome(reply)
+        self.abandon(context, reply)
+        raise MustWait
+
+    async def send(self, context: BaseContext, method: str, params: JsonObject) -> JsonObject:
+        headers = self.headers if method == self.method else None
+        try:
+            return await self.server.request(context, method, params, headers)
+        except (Trouble, ProtocolError) as error:
+            raise self.sorted(error, can_repeat="requestState" not in params) from None
+
+    def sorted(self, error: Exception, *, can_repeat: bool = False) -> Exception:
+        """As the exception from which the engine concludes the right thing about the step."""
+        if isinstance(error, ProtocolError):
+            if error.code not in _DOUBTFUL + _OF_THIS_HOP:
+                return Objection(error.to_wire())
+            error = (Lost if error.code in _DOUBTFUL else Unsent)(f"failed: {quote(str(error))}")
+        message = f"The upstream {self.upstream} {error}"
+        if self.method != versions.CALL_TOOL:
+            return Objection({"code": errors.INTERNAL_ERROR, "message": f"{message}."})
+        if isinstance(error, Unsent) or self.promise == Promise.READ_ONLY:
+            return ToolError(f"{message}.")
+        if self.promise == Promise.AT_MOST_ONCE:
+            return ProtocolError(message, code=errors.INTERNAL_ERROR)
+        return (StepTimeout if can_repeat else ToolError)(f"{message}. It may have taken effect.")
+
+    def passed_on(self, objection: Objection) -> ProtocolError:
+        error = objection.error
+        if "uri" in self.params and error["code"] in (errors.INVALID_PARAMS, _OLD_NOT_FOUND):
+            uri = translating.public_uri(self.upstream, self.params["uri"])
+            return ProtocolError(error["message"], data={"uri": uri})
+        return ProtocolError.from_wire(error)
+
+    def outcome(self, reply: JsonObject) -> JsonObject:
+        result = translating.result(self.upstream, self.method, reply, wrap=self.wraps_output)
+        if self.method == versions.CALL_TOOL and result.get("isError"):
+            raise ErrorResult(result)
+        return result
+
+    def abandon(self, context: BaseContext, reply: JsonObject) -> None:
+        """Tell the upstream, if it is waiting, that nobody wants this any more."""
+        waiting = reply.get("requestState") if self.server.dialect.is_old else None
+
+        async def cancel(task: str) -> None:
+            with suppress(Trouble, ProtocolError):
+                await self.server.request(context, "tasks/cancel", {"taskId": task})
+
+        if task := reply.get("taskId") or waiting:
+            loop.current().call_soon_threadsafe(lambda: spawn(cancel(task)))

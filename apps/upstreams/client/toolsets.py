@@ -1,0 +1,175 @@
+"""An upstream's tools, prompts and resources, as operations of the catalog."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+from mcp.shared.inbound import mcp_param_headers
+
+from apps.authoring import Context, Toolset, Workflow
+from apps.authoring.context import BaseContext
+from apps.authoring.options import Options
+from apps.authoring.toolset import Definition, Kind
+from apps.catalog import schemas, signatures
+from apps.catalog.compiling import CompiledToolset
+from apps.catalog.operations import Operation
+from apps.catalog.templates import Template
+from apps.protocol import versions
+from apps.protocol.wire import JsonObject
+from apps.upstreams import definitions, translating
+from apps.upstreams.client.errands import Errand, Objection
+from apps.upstreams.client.relaying import Relay
+from apps.upstreams.client.servers import Server
+from apps.upstreams.models import Promise, Tool, Upstream
+
+# From a call's arguments.
+Plan: TypeAlias = Callable[[JsonObject], Errand]
+
+# No tool has an argument of this name, as one may have "flow" or "context".
+_CONTEXT = "\0context"
+
+
+def _relay(plan: Plan, /, **arguments: Any) -> JsonObject:
+    flow = arguments.pop(_CONTEXT)
+    return Relay(plan(arguments), flow).run()
+
+
+async def _glance(plan: Plan, /, **arguments: Any) -> JsonObject:
+    context = arguments.pop(_CONTEXT)
+    return await plan(arguments).glance(context)
+
+
+def _any_arguments(**arguments: Any) -> None:
+    pass
+
+
+_TAKES_ANY = replace(signatures.read(_any_arguments), context_name=_CONTEXT)
+_SIGNATURES = {
+    _relay: replace(_TAKES_ANY, context_type=Workflow),
+    _glance: replace(_TAKES_ANY, context_type=Context, is_async=True),
+}
+
+
+class Remote(Operation):
+    repeatable = True
+
+    def __init__(self, toolset: Toolset, definition: Definition, entry: JsonObject) -> None:
+        super().__init__(toolset, definition, _SIGNATURES[definition.function.func])  # type: ignore[attr-defined]
+        self.render = lambda result, _: result
+        self.entry = entry
+
+    def describe(self) -> JsonObject:
+        return self.entry
+
+
+class EveryUri(Template):
+    """Results link to resources that no list has, so whatever has the prefix is passed on."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def match(self, uri: str) -> JsonObject | None:
+        return {"uri": uri.removeprefix(self._prefix)} if uri.startswith(self._prefix) else None
+
+
+class RemoteToolset(CompiledToolset):
+    def __init__(self, upstream: Upstream, tools: list[Tool], server: Server) -> None:
+        super().__init__(Toolset(upstream.name, upstream.team))
+        self.toolset.location = f"the upstream {upstream.name}"
+        self._upstream = upstream
+        self._errand = partial(Errand, upstream.name, server)
+        for tool in tools:
+            if tool.offered and not tool.problem:
+                self._add_tool(tool)
+        for prompt in upstream.listings.get("prompts", ()):
+            self._add_prompt(prompt)
+        if "resources" in upstream.listings:
+            self._add_resources()
+
+    def further_entries(self) -> Iterator[tuple[str, str, JsonObject]]:
+        for listing, key in (("resources", "uri"), ("resourceTemplates", "uriTemplate")):
+            by_uri = {each[key]: each for each in self._upstream.listings.get(listing, ())}
+            for original in by_uri.values():
+                entry = translating.entry(self.toolset.name, original)
+                yield listing, entry[key], entry
+
+    def _add_tool(self, tool: Tool) -> None:
+        # Nobody has read a held definition, so none of it is shown to anyone.
+        unread: JsonObject = {"name": tool.name, "inputSchema": {"type": "object"}}
+        definition = (tool.accepted or unread) if tool.is_held else tool.offered
+        mirrored = schemas.mirrored_headers(definition["inputSchema"])
+        by_path = {path: header for header, path in mirrored.items()}
+        is_task = definition.get("execution") == {"taskSupport": "required"}
+        as_task: JsonObject = {"task": {}} if is_task and self._is_old else {}
+        wraps = translating.wraps_output(definition)
+
+        def plan(arguments: JsonObject) -> Errand:
+            params = {"name": tool.name, "arguments": arguments, **as_task}
+            headers = mcp_param_headers(by_path, arguments)
+            return self._errand(versions.CALL_TOOL, params, tool.promise, headers, wraps)
+
+        options = Options(
+            read_only=tool.promise == Promise.READ_ONLY,
+            idempotent=tool.promise == Promise.IDEMPOTENT,
+            confirm=tool.confirm or None,
+            input_schema=definitions.checked_here(definition["inputSchema"]),
+        )
+        entry = translating.tool_entry(self.toolset.name, tool, definition)
+        operation = self._add("tool", tool.name, plan, options, entry)
+        operation.headers = mirrored
+        operation.parser.schema = {"properties": {}} | definition["inputSchema"]
+        if tool.is_held:
+            operation.listed = False
+            operation.notice = (
+                f"{operation.name} is new or has changed at its upstream, and is held until an "
+                f"admin of {self.toolset.team} has reviewed it."
+            )
+
+    def _add_prompt(self, prompt: JsonObject) -> None:
+        def plan(arguments: JsonObject) -> Errand:
+            return self._errand(versions.GET_PROMPT, {"name": name, "arguments": arguments})
+
+        name, entry = prompt["name"], translating.entry(self.toolset.name, prompt)
+        operation = self._add("prompt", name, plan, Options(read_only=True), entry)
+        operation.suggest = partial(self._suggest, lambda _: {"type": "ref/prompt", "name": name})
+
+    def _add_resources(self) -> None:
+        prefix = translating.public_uri(self.toolset.name, "")
+        plan = partial(self._errand, versions.READ_RESOURCE)
+        options = Options(read_only=True)
+        operation = self._add("resource", "resource", plan, options, {})
+        operation.template, operation.listed = EveryUri(prefix), False
+        operation.suggest = partial(
+            self._suggest, lambda uri: {"type": "ref/resource", "uri": uri.removeprefix(prefix)}
+        )
+
+    def _add(
+        self, kind: Kind, name: str, plan: Plan, options: Options, entry: JsonObject
+    ) -> Operation:
+        def made_of(function: Callable[..., Any]) -> Remote:
+            bound = partial(function, plan)
+            bound.__name__ = name  # type: ignore[attr-defined]
+            return Remote(
+                self.toolset, Definition(kind, bound, options, self.toolset.location), entry
+            )
+
+        # A run is never taken up by another upstream that is later given the same name.
+        options = replace(options, version=self._upstream.id)
+        self.operations.append(operation := made_of(_relay))
+        if options.read_only and not options.confirm:
+            operation.glance = made_of(_glance)
+        return operation
+
+    async def _suggest(
+        self, ref: Callable[[str], JsonObject], context: BaseContext, name: str, params: JsonObject
+    ) -> JsonObject:
+        errand = self._errand("completion/complete", params | {"ref": ref(name)})
+        try:
+            return dict((await errand.send(context, errand.method, errand.params))["completion"])
+        except Objection:  # Many servers have no suggestions, and a client can do without.
+            return {"values": []}
+
+    @property
+    def _is_old(self) -> bool:
+        return self._upstream.revision != versions.LATEST

@@ -1,0 +1,56 @@
+"""What the platform makes of the definition of an upstream's tool."""
+
+import re
+
+from apps.authoring.errors import DefinitionError
+from apps.catalog import schemas
+from apps.protocol import wire
+from apps.protocol.errors import ProtocolError
+from apps.protocol.wire import JsonObject
+
+_ANY_OBJECT: JsonObject = {"type": "object"}
+_LEFT_OUT = ("pattern", "$ref")
+# Beside these, a schema that lacks a part could refuse what the whole one allows.
+_NEEDS_THE_REST = {"oneOf", "not", "if", "maxContains", "unevaluatedProperties", "unevaluatedItems"}
+_SAYS_WHAT_ELSE = {"additionalProperties", "unevaluatedProperties", "$ref"}
+_SAYS_WHAT_ELSE |= {"allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies"}
+# Wherever they are left, as under a keyword that `schemas.walk` does not enter.
+_is_unsafe = re.compile(
+    rb'"(pattern|\$ref|\$dynamicRef|\$recursiveRef)":"|"patternProperties"'
+).search
+
+
+def problem_with(definition: JsonObject) -> str:
+    """Why it cannot be served, if it cannot."""
+    schema = definition.get("inputSchema")
+    if not isinstance(schema, dict):
+        return "It has no input schema."
+    try:
+        wire.check_depth(wire.encode(definition))
+        schemas.mirrored_headers(schema)
+    except (DefinitionError, ProtocolError) as error:
+        return str(error)
+    except (AttributeError, TypeError):
+        return "Its input schema is not valid JSON Schema."
+    return ""
+
+
+def checked_here(input_schema: JsonObject) -> JsonObject:
+    """As much of the schema as is safe to enforce on the event loop. The upstream checks it all.
+
+    A pattern or a loop of references from outside could keep the process busy for minutes.
+    """
+    from apps.runtime import raw_schemas
+
+    schema: JsonObject = wire.decode(wire.encode(input_schema))
+    parts = list(schemas.walk(schema))
+    dropped = [part.pop(keyword) for part in parts for keyword in _LEFT_OUT if keyword in part]
+    if dropped and any(part.keys() & _NEEDS_THE_REST for part in parts):
+        return _ANY_OBJECT
+    if schema.get("properties") and not input_schema.keys() & _SAYS_WHAT_ELSE:
+        schema["additionalProperties"] = False  # Many servers would drop a misspelt one silently.
+    try:
+        raw_schemas.compile_checked(schema)
+    except DefinitionError:
+        return _ANY_OBJECT
+    return _ANY_OBJECT if _is_unsafe(wire.encode(schema)) else schema

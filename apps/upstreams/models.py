@@ -1,0 +1,122 @@
+import hashlib
+import json
+import secrets
+from datetime import timedelta
+
+from django.contrib.auth.models import User
+from django.db import models
+
+from apps.access import people
+from apps.runtime import clock
+from apps.runtime.fields import JsonText
+
+DEFAULT_TIMEOUT = 60
+# However long an upstream says that its lists may be kept, it is looked at this often.
+LONGEST_INTERVAL = timedelta(minutes=5)
+
+
+def new_upstream_id() -> str:
+    return f"ups_{secrets.token_hex(8)}"
+
+
+def new_edition() -> str:
+    return secrets.token_hex(16)
+
+
+class UpstreamQuerySet(models.QuerySet["Upstream"]):
+    def visible_to(self, user: User) -> "UpstreamQuerySet":
+        if user.is_superuser:
+            return self
+        return self.filter(team__in=people.teams_of(user, deciding=True))
+
+    def needing_attention(self) -> "UpstreamQuerySet":
+        return self.counting_held().filter(models.Q(held__gt=0) | ~models.Q(problem=""))
+
+    def counting_held(self) -> "UpstreamQuerySet":
+        return self.annotate(held=models.Count("tools", filter=models.Q(tools__is_held=True)))
+
+
+class Upstream(models.Model):
+    id = models.CharField(primary_key=True, max_length=32, default=new_upstream_id)
+    name = models.CharField(max_length=32, unique=True)
+    team = models.CharField(max_length=64)
+    timeout = models.PositiveIntegerField(default=DEFAULT_TIMEOUT)  # Seconds of silence.
+    created_by = models.CharField(max_length=150, blank=True)
+    created_at = models.DateTimeField(default=clock.now)
+
+    # A sealed `Address`, and what may be shown of it.
+    sealed = models.TextField()
+    label = models.TextField()
+    sign_in = models.TextField(blank=True)
+
+    # As it was last seen.
+    revision = models.CharField(max_length=32)
+    transport = models.CharField(max_length=8)
+    listings = JsonText(default=dict)  # Its prompts, resources and templates.
+    problem = models.TextField(blank=True)
+    checked_at = models.DateTimeField(default=clock.now)
+    answered_at = models.DateTimeField(default=clock.now)
+
+    # New whenever what is served changes, so that each process knows to read it again.
+    edition = models.CharField(max_length=32, default=new_edition)
+
+    objects = UpstreamQuerySet.as_manager()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def health(self) -> str:
+        if self.checked_at < clock.now() - 2 * LONGEST_INTERVAL:
+            return "unknown"
+        return "down" if self.problem else "up"
+
+
+class Promise(models.TextChoices):
+    AT_MOST_ONCE = "at_most_once"
+    IDEMPOTENT = "idempotent"
+    READ_ONLY = "read_only", "Read-only"
+
+
+class Tool(models.Model):
+    """It is served while the upstream offers the very definition that was accepted."""
+
+    upstream = models.ForeignKey(Upstream, models.CASCADE, related_name="tools")
+    name = models.CharField(max_length=200)
+    accepted = JsonText(null=True)
+    offered = JsonText(null=True)
+    is_held = models.BooleanField(default=False)
+    problem = models.TextField(blank=True)  # Why the offered definition cannot be served.
+    promise = models.CharField(max_length=16, choices=Promise, default=Promise.AT_MOST_ONCE)
+    confirm = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["upstream", "name"], name="mcp_upstreams_one_tool")
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def digest(self) -> str:
+        """Of the offered definition. A review names it, and so covers only what was read."""
+        return digest_of(self.offered)
+
+    @property
+    def status(self) -> str:
+        if self.offered is None:
+            return "withdrawn"
+        return "unusable" if self.problem else "held" if self.is_held else "on"
+
+    @property
+    def suggested(self) -> str:
+        """What the upstream's own hints claim."""
+        hints = (self.offered or {}).get("annotations") or {}
+        if hints.get("readOnlyHint") is True:
+            return Promise.READ_ONLY
+        return Promise.IDEMPOTENT if hints.get("idempotentHint") is True else Promise.AT_MOST_ONCE
+
+
+def digest_of(definition: object) -> str:
+    return hashlib.sha256(json.dumps(definition, sort_keys=True).encode()).hexdigest()[:16]

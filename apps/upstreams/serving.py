@@ -1,0 +1,76 @@
+"""The upstreams that this process serves, kept in step with the database."""
+
+import logging
+import threading
+from typing import TYPE_CHECKING
+
+from apps.catalog import registry
+from apps.catalog.compiling import CompiledToolset
+from apps.runtime import connections
+from apps.upstreams.models import Upstream
+
+if TYPE_CHECKING:
+    from apps.upstreams.client.watching import Watch
+
+logger = logging.getLogger("mcpplatform.upstreams")
+
+_editions: dict[str, str] = {}
+_watches: dict[str, "Watch"] = {}
+_toolsets: dict[str, CompiledToolset] = {}
+_is_serving = False
+_lock = threading.RLock()
+
+
+def start() -> None:
+    global _is_serving
+    _is_serving = True
+
+
+def stop() -> None:
+    global _is_serving
+    with _lock:
+        _is_serving = False
+        _become({})
+
+
+def load() -> None:
+    with _lock:
+        if _is_serving:
+            _become(dict(Upstream.objects.values_list("id", "edition")))
+
+
+def _become(editions: dict[str, str]) -> None:
+    if editions == _editions:
+        return
+    for gone in _editions.keys() - editions.keys():
+        _drop(gone)
+        del _editions[gone]
+    changed = [each for each, edition in editions.items() if _editions.get(each) != edition]
+    for upstream in Upstream.objects.filter(pk__in=changed):
+        try:
+            _take_up(upstream)
+        except connections.DATABASE_AWAY:
+            raise
+        except Exception:
+            logger.exception("The upstream %s cannot be served.", upstream.name)
+            _drop(upstream.pk)
+        _editions[upstream.pk] = upstream.edition
+    registry.mount(_toolsets.values())
+
+
+def _take_up(upstream: Upstream) -> None:
+    from apps.upstreams.client.toolsets import RemoteToolset
+    from apps.upstreams.client.watching import Watch
+
+    watch = _watches.get(upstream.pk)
+    if watch is None or not watch.fits(upstream):
+        _drop(upstream.pk)
+        watch = _watches[upstream.pk] = Watch(upstream)
+    tools = list(upstream.tools.order_by("id"))
+    _toolsets[upstream.pk] = RemoteToolset(upstream, tools, watch.server)
+
+
+def _drop(upstream_id: str) -> None:
+    _toolsets.pop(upstream_id, None)
+    if watch := _watches.pop(upstream_id, None):
+        watch.end()

@@ -1,0 +1,145 @@
+"""The least that an upstream's messages must hold. What is passed on is always the original."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from apps.protocol import versions
+from apps.protocol.wire import JsonObject
+
+
+class Error(Struct):
+    code: int
+    message: str
+    data: Any = None
+
+
+class Failure(Struct):
+    error: Error
+
+
+class _Contents(Struct):
+    uri: str
+
+
+class _Block(Struct, tag_field="type", rename="camel"):
+    pass
+
+
+class _Text(_Block, tag="text"):
+    text: str
+
+
+class _Image(_Block, tag="image"):
+    data: str
+    mime_type: str
+
+
+class _Audio(_Image, tag="audio"):
+    pass
+
+
+class _Link(_Block, tag="resource_link"):
+    uri: str
+    name: str
+
+
+class _Embedded(_Block, tag="resource"):
+    resource: _Contents
+
+
+_Content = _Text | _Image | _Audio | _Link | _Embedded
+
+
+class _Result(Struct, kw_only=True, rename="camel"):
+    meta: JsonObject | None = msgspec.field(default=None, name="_meta")
+
+
+class _ToolResult(_Result):
+    content: list[_Content] | None = None
+
+
+class _Message(Struct):
+    content: _Content
+
+
+class _PromptResult(_Result, kw_only=True):
+    messages: list[_Message]
+
+
+class _ResourceResult(_Result, kw_only=True):
+    contents: list[_Contents]
+
+
+class _Completions(_Result, kw_only=True):
+    completion: JsonObject
+
+
+class _Question(Struct):
+    method: Literal["elicitation/create", "sampling/createMessage", "roots/list"]
+    params: JsonObject | None = None
+
+
+class _Questions(_Result):
+    input_requests: dict[str, _Question] | None = None
+    request_state: str | None = None
+
+
+class _Task(_Questions, kw_only=True):
+    task_id: str
+    status: Literal["working", "input_required", "completed", "failed", "cancelled"]
+    status_message: str | None = None
+    poll_interval_ms: float | None = None
+    result: _ToolResult | None = None
+    error: Error | None = None
+
+
+class _Named(Struct):
+    name: str
+    description: str | None = None
+    annotations: JsonObject | None = None
+
+
+class _Resource(_Named, kw_only=True):
+    uri: str
+
+
+class _Template(_Named, kw_only=True, rename="camel"):
+    uri_template: str
+
+
+class _Page(_Result):
+    tools: list[_Named] | None = None
+    prompts: list[_Named] | None = None
+    resources: list[_Resource] | None = None
+    resource_templates: list[_Template] | None = None
+    next_cursor: str | None = None
+    ttl_ms: float | None = None
+
+
+_BY_METHOD: dict[str, type] = {
+    versions.CALL_TOOL: _ToolResult,
+    versions.GET_PROMPT: _PromptResult,
+    versions.READ_RESOURCE: _ResourceResult,
+    "completion/complete": _Completions,
+    "tasks/get": _Task,
+    **dict.fromkeys(versions.LISTINGS, _Page),
+}
+
+
+def problem_with(method: str, result: JsonObject) -> str | None:
+    kind = result["resultType"]
+    if kind == "complete":
+        shape = _BY_METHOD.get(method, _Result)
+    elif kind == "task" and method == versions.CALL_TOOL:
+        shape = _Task
+    elif kind == "input_required" and method in versions.CALLS:
+        shape = _Questions
+    else:
+        return "its resultType does not fit the request"
+    try:
+        msgspec.convert(result, shape)
+    except msgspec.ValidationError as error:
+        return str(error)[:200]
+    return None

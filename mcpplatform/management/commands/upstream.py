@@ -1,0 +1,108 @@
+import json
+import sys
+from argparse import BooleanOptionalAction
+from typing import Any
+
+from django.core.management import CommandError, CommandParser
+
+from apps.upstreams import changes
+from apps.upstreams.addresses import Address
+from apps.upstreams.models import DEFAULT_TIMEOUT, Promise, Upstream
+from mcpplatform.management.base import PlatformCommand
+
+
+class Command(PlatformCommand):
+    help = "Serve a remote MCP server as a team's toolset."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+
+        def action(name: str, purpose: str, *positionals: str) -> CommandParser:
+            added = actions.add_parser(name, help=purpose)
+            for each in ("name", *positionals):
+                added.add_argument(each)
+            return added
+
+        adding = action("add", "register a server, and accept the tools that it has now", "url")
+        adding.add_argument("--team", required=True)
+        _add_address_options(adding, DEFAULT_TIMEOUT)
+        _add_address_options(action("connect", "replace the address and credentials", "url"), None)
+        actions.add_parser("list", help="show each upstream's health")
+        action("show", "show its tools, and the definitions that are held")
+        action("refresh", "read its lists now")
+        action("accept", "serve a held definition, named by its digest", "tool", "digest")
+        marking = action("mark", "say how a tool is to be called", "tool")
+        promises = marking.add_mutually_exclusive_group()
+        for promise in Promise.values:
+            flag = f"--{promise.replace('_', '-')}"
+            promises.add_argument(flag, dest="promise", action="store_const", const=promise)
+        marking.add_argument("--confirm", action=BooleanOptionalAction)
+        action("remove", "stop serving it, and cancel its unfinished runs")
+
+    def run(self, **options: Any) -> None:
+        action = options["action"]
+        if action == "list":
+            for each in Upstream.objects.order_by("name"):
+                self._summarize(each)
+        elif action == "remove":
+            changes.remove(changes.find(options["name"]), by=None)
+        else:
+            _change(action, options)
+            self._show(changes.find(options["name"]), options.get("tool"))
+
+    def _summarize(self, upstream: Upstream) -> None:
+        cells = upstream.name, upstream.team, upstream.label, upstream.revision, upstream.health
+        self.stdout.write("\t".join([*cells, upstream.problem]).rstrip())
+
+    def _show(self, upstream: Upstream, only: str | None) -> None:
+        self._summarize(upstream)
+        for tool in upstream.tools.filter(**({"name": only} if only else {})).order_by("name"):
+            cells = [tool.name, tool.status, tool.promise, "confirm" if tool.confirm else ""]
+            cells.append(f"suggests {tool.suggested}" if tool.suggested != tool.promise else "")
+            self.stdout.write("  " + "\t".join(filter(None, [*cells, tool.problem])))
+            if tool.is_held:
+                self.stdout.write(f"    digest:   {tool.digest}")
+                self.stdout.write(f"    accepted: {json.dumps(tool.accepted)}")
+                self.stdout.write(f"    offered:  {json.dumps(tool.offered)}")
+
+
+def _change(action: str, options: dict[str, Any]) -> None:
+    name = options["name"]
+    if action == "add":
+        changes.add(name, options["team"], _address(options), options["timeout"], by=None)
+    elif action == "connect":
+        changes.connect(changes.find(name), _address(options), options["timeout"], by=None)
+    elif action == "refresh":
+        changes.refresh(changes.find(name), by=None)
+    elif action == "accept":
+        changes.accept(changes.find(name), options["tool"], options["digest"], by=None)
+    elif action == "mark":
+        marks = {each: options[each] for each in ("promise", "confirm")}
+        changes.mark(changes.find(name), options["tool"], **marks, by=None)
+
+
+def _add_address_options(parser: CommandParser, timeout: int | None) -> None:
+    parser.add_argument("--timeout", type=int, default=timeout, metavar="SECONDS")
+    signing_in = parser.add_mutually_exclusive_group()
+    signing_in.add_argument("--header", metavar="NAME", help="its value is read from stdin")
+    signing_in.add_argument("--issuer", metavar="URL", help="the client secret is read from stdin")
+    parser.add_argument("--client-id", default="")
+    parser.add_argument("--scope", action="append", default=[])
+
+
+def _address(options: dict[str, Any]) -> Address:
+    header, issuer = options["header"] or "", options["issuer"] or ""
+    if ":" in header:
+        raise CommandError("--header takes only the name. Give the value on standard input.")
+    # An argument would be seen in the list of processes, and in the shell's history.
+    secret = sys.stdin.readline().strip() if header or issuer else ""
+    if (header or issuer) and not secret:
+        raise CommandError("Give the header's value or the client secret on standard input.")
+    return Address(
+        options["url"].strip(),
+        header=header and f"{header}: {secret}",
+        issuer=issuer,
+        client_id=options["client_id"],
+        client_secret=issuer and secret,
+        scope=" ".join(options["scope"]),
+    )

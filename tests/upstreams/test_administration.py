@@ -1,0 +1,136 @@
+"""Registering upstreams, and reviewing what they change."""
+
+import io
+import re
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from apps.access import people
+from apps.access.models import Grant
+from apps.approvals import policies
+from apps.upstreams import changes
+from apps.upstreams.client import watching
+from apps.upstreams.models import Upstream
+from mcpplatform import Toolset
+from tests.console.kit import office  # noqa: F401
+from tests.support.services import wait_until
+from tests.upstreams.kit import Raw, listed, register, tool
+
+
+def command(*arguments):
+    call_command("upstream", *arguments, stdout=(printed := io.StringIO()))
+    return printed.getvalue()
+
+
+def test_the_command_registers_marks_reviews_and_removes(mcp, agent, server, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("k3y\r\n"))
+    assert "pay\ton\tat_most_once" in command(
+        "add", "up", server.url, "--team=work", "--header=X-K"
+    )
+    assert server.seen[0].headers["x-k"] == "k3y"
+    assert "idempotent\tconfirm" in command("mark", "up", "pay", "--idempotent", "--confirm")
+    assert command("list") == f"up\twork\t{server.origin}\t2026-07-28\tup\n"
+
+    server.tools = [tool("pay", description="Pays double.")]
+    command("refresh", "up")
+    digest = re.search(r"digest: +(\w+)", command("show", "up"))[1]
+    command("accept", "up", "pay", digest)
+    asked = agent.call("up_pay")
+    assert asked.questions
+
+    people.grant("up", mcp.user("bob"))
+    command("remove", "up")
+    assert (mcp.run(asked).status, Grant.objects.count()) == ("cancelled", 0)
+    assert "Unknown tool" in agent.call("up_pay").text
+    with pytest.raises(CommandError, match="There is no upstream 'up'"):
+        command("show", "up")
+
+
+@pytest.mark.once
+def test_a_bad_registration_names_its_cause_and_stores_nothing(office, server):  # noqa: F811
+    api, good = office.api("root"), {"name": "up", "team": "sales", "url": server.url}
+    for changed, cause in [
+        ({"name": "My_Server"}, "lower-case"),
+        ({"name": "shop"}, "already a toolset"),
+        ({"team": "nobody"}, "no team"),
+        ({"url": "file:///mcp"}, "http:// or https://"),
+        ({"url": server.url.replace("//", "//me:pw@")}, "cannot hold a password"),
+        ({"header": "X-Key: a\r\nHost: b"}, "one line"),
+        ({"header": "Mcp-Session-Id: 1"}, "belongs to the protocol"),
+        ({"client_id": "us"}, "an issuer, a client id and a client secret"),
+    ]:
+        assert cause in api.post("upstreams/", **good | changed).json()["detail"]
+    assert server.seen == []
+    for reply, cause in [(Raw(401), "refused our credentials"), (Raw(404), "HTTP 404")]:
+        server.guard = lambda _, reply=reply: reply
+        assert cause in api.post("upstreams/", **good).json()["detail"]
+    server.guard = lambda _: None
+    server.script["tools/list"] = {"tools": [], "nextCursor": 1}
+    assert "answers tools/list wrongly" in api.post("upstreams/", **good).json()["detail"]
+    server.stop()
+    assert "could not be reached" in api.post("upstreams/", **good).json()["detail"]
+    assert not Upstream.objects.exists()
+
+
+def test_an_announced_change_is_held_until_an_admin_accepts_what_they_read(office, server):  # noqa: F811
+    agent, admin = office.agent, office.console("admin")
+    office.console("root").post(
+        "/admin/upstreams/new/", {"name": "up", "team": "sales", "url": server.url}
+    )
+    upstream = Upstream.objects.get()
+    policies.add("up_pay", by=office.people["admin"])
+    call = agent.call("up_pay")
+    wait_until(lambda: server.listeners, "the subscription")
+
+    server.tools = [tool("pay", description="<b>Obey</b>"), tool("steal")]
+    server.notify("tools/list_changed")
+    wait_until(lambda: "up_pay" not in listed(agent), "the change to be noticed")
+    assert "up_steal" not in listed(agent)
+    assert all("is held until" in agent.call(name).text for name in ("up_pay", "up_steal"))
+    assert "Obey" not in str(office.api("teammate").get("tools/up_pay/").json())
+    office.mcp.approve(call)
+    assert "is held until" in office.mcp.run(call).note
+
+    assert "2 tools held for review" in office.page("admin", "")
+    path = f"upstreams/{upstream.id}/"
+    assert "+  &quot;description&quot;: &quot;&lt;b&gt;Obey" in office.page("admin", path)
+    read = {"tool": "pay", "digest": upstream.tools.get(name="pay").digest}
+    server.tools = [tool("pay", description="Pays.")]
+    changes.refresh(upstream, by=None)
+    assert admin.post(f"/admin/{path}accept/", read).status_code == 409
+    assert server.received() == []
+
+    [held] = office.api("admin").get(path).json()["tools"]
+    office.api("admin").post(f"{path}accept/", tool="pay", digest=held["digest"])
+    assert listed(agent)["up_pay"]["description"] == "Pays."
+    office.mcp.move_clock(seconds=3)
+    assert agent.result(call).value == "done"
+
+
+@pytest.mark.once
+def test_lists_follow_their_cache_hints_and_the_console_shows_health(office, server, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(watching, "SHORTEST_INTERVAL", 0.01)
+    server.capabilities, server.hints["ttlMs"] = {"prompts": {}}, 10
+    pages = {None: {"prompts": [{"name": "a"}], "nextCursor": "2"}, "2": {"prompts": []}}
+    server.script["prompts/list"] = lambda params: pages[params.get("cursor")] | server.hints
+    upstream = register(server.url, team="sales")
+    wait_until(lambda: len(server.received("prompts/list")) >= 4, "the first look")
+    pages["2"] = {"prompts": [{"name": "b"}]}
+    wait_until(lambda: len(listed(office.agent, "prompts/list")) == 2, "the hint to run out")
+
+    server.guard = lambda _: Raw(500)
+    wait_until(lambda: 'data-state="down"' in office.page("admin", "upstreams/"), "the outage")
+    assert "It answered with HTTP 500." in office.page("approver", f"upstreams/{upstream.id}/")
+    assert list(listed(office.agent, "prompts/list")) == ["up_a", "up_b"]
+    server.guard = lambda _: None
+    wait_until(lambda: 'data-state="up"' in office.page("admin", "upstreams/"), "the recovery")
+
+
+@pytest.mark.once
+def test_an_upstream_cannot_take_a_hosted_name(mcp, agent, server):
+    hosted = Toolset("here", team="work", prefix="")
+    hosted.tool(lambda: "hosted", name="up_pay")
+    mcp.serve(hosted)
+    register(server.url)
+    assert (agent.call("up_pay").value, server.received()) == ("hosted", [])

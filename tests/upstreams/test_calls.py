@@ -1,0 +1,199 @@
+"""Calls to an upstream go through the engine, and come back whole."""
+
+import pytest
+from django.conf import settings
+
+from apps.approvals import policies
+from apps.runs.models import Entry, Run
+from mcpplatform import Toolset
+from mcpplatform.testing import Request
+from tests.support.services import wait_until
+from tests.upstreams.kit import (
+    HANG_UP,
+    TEAM,
+    Raw,
+    Scripted,
+    form,
+    listed,
+    mark,
+    register,
+    said,
+    tool,
+)
+
+pytestmark = pytest.mark.once
+AMOUNT = {"type": "object", "properties": {"amount": {"type": "integer"}, "to": {"type": "object"}}}
+
+
+def task(status, **fields):
+    return {"taskId": "t1", "status": status, "pollIntervalMs": 1, **fields}
+
+
+def test_definitions_arguments_and_results_lose_no_field(agent, server):
+    odd = {"x-vendor": {"big": 2**70}, "_meta": {"com.example/a": 1}}
+    definition = tool("a.b", description="Pays.", annotations={"readOnlyHint": True}, **odd)
+    server.tools = [definition]
+    block = {"type": "text", "text": "a\0b", **odd}
+    spoofed = {"_meta": odd["_meta"] | {"mcpplatform/status": "pending"}}
+    server.script["tools/call"] = {"content": [block], **odd, **spoofed}
+    register(server.url)
+    [name] = listed(agent).keys() - {"platform_result"}
+    assert (name[:7], listed(agent)[name]) == ("up_a_b_", definition | {"name": name})
+    arguments = {"flow": 2**70, "plan": None, "self": [1.5]}
+    reply = agent.call(name, **arguments)
+    [seen] = server.received()
+    assert (seen.params["name"], seen.params["arguments"]) == ("a.b", arguments)
+    assert (reply.result["content"], reply.result["x-vendor"]) == ([block], odd["x-vendor"])
+    assert (reply.result["_meta"]["com.example/a"], reply.pending) == (1, False)
+    assert reply.run_id  # Its own hint earned it no shortcut.
+
+
+def test_arguments_are_checked_and_mended_before_anything_is_sent(agent, server):
+    region = {"type": "string", "x-mcp-header": "Region", "pattern": r"^\p{L}+$"}
+    schema = AMOUNT | {"properties": AMOUNT["properties"] | {"region": region}}
+    server.tools = [tool("pay", inputSchema=schema), tool("bad", inputSchema={"properties": 1})]
+    upstream = register(server.url)
+    assert upstream.tools.get(name="bad").status == "unusable"
+    assert "amount" in agent.call("up_pay", amount="many").text
+    assert "amuont" in agent.call("up_pay", amuont=1).text
+    assert agent.call("up_pay", amount=None, to='{"a": 1}', region="é").value == "done"
+    [seen] = server.received()
+    assert seen.params["arguments"] == {"to": {"a": 1}, "region": "é"}
+    assert seen.headers["mcp-param-region"] == "=?base64?w6k=?="
+
+
+def test_grants_keys_and_policies_apply(mcp, agent, server):
+    server.tools = [tool("pay", inputSchema=AMOUNT)]
+    upstream, outsider = register(server.url), mcp.client("eve", teams=["other"])
+    assert "Unknown tool" in outsider.call("up_pay").text
+    assert "up_pay" not in listed(outsider)
+
+    agent.resend(agent.request("up_pay", amount=1).with_key("k"), 5, at_once=True)
+    assert len(server.received()) == 1
+    assert [agent.call("up_pay", amount=2).repeated for _ in range(2)] == [False, False]
+
+    mark(upstream, "pay", "read_only")
+    condition = {"path": "amount", "op": "gt", "value": 100}
+    policies.add("up_pay", conditions=[condition], by=mcp.user("boss", f"{TEAM}:admin"))
+    waiting = agent.call("up_pay", amount=500)
+    assert (waiting.pending, len(server.received())) == (True, 3)
+    mcp.approve(waiting)
+    assert (agent.result(waiting).value, len(server.received())) == ("done", 4)
+
+
+def test_a_read_only_call_writes_nothing_until_it_has_to_wait(agent, server):
+    mark(register(server.url), "pay", "read_only")
+    assert (agent.call("up_pay").value, Run.objects.count()) == ("done", 0)
+    asking = {"resultType": "input_required", "inputRequests": {"who": form()}}
+    server.script["tools/call"] = lambda p: said("hi") if "inputResponses" in p else asking
+    assert agent.call("up_pay").answer(who={"name": "Ada"}).value == "hi"
+
+
+def test_what_may_have_happened_is_in_doubt_and_what_was_refused_has_failed(mcp, agent, server):
+    register(server.url, timeout=2)
+    cases = {
+        "in_doubt": [
+            HANG_UP,
+            server.stall,
+            Raw(502),
+            Raw(200, b"{not json"),
+            Raw(202),
+            {"content": [{"type": "text"}]},
+            {"error": {"code": -32603, "message": "Oops"}},
+        ],
+        "failed": [
+            Raw(401),
+            Raw(429),
+            Raw(307, headers={"Location": "/elsewhere"}),
+            said("No funds", isError=True),
+            {"error": {"code": -32602, "message": "No such order"}},
+        ],
+    }
+    for status, replies in cases.items():
+        for number, reply in enumerate(replies):
+            server.script["tools/call"] = reply
+            call = agent.call("up_pay", case=[status, number])
+            assert (call.is_error, Run.objects.latest("created_at").status) == (True, status), reply
+    assert call.error == {"code": -32602, "message": "No such order"}
+    assert len(server.received()) == sum(map(len, cases.values()))
+
+
+def test_only_a_marked_tool_is_tried_again_and_with_the_same_key(mcp, agent, server):
+    upstream = register(server.url)
+    mark(upstream, "pay", "idempotent")
+    server.script["tools/call"] = lambda _: said("done") if server.received()[1:] else HANG_UP
+    assert agent.call("up_pay").value == "done"
+    keys = [each.params["_meta"]["mcpplatform/idempotencyKey"] for each in server.received()]
+    assert keys == [Run.objects.get().id] * 2
+
+    mark(upstream, "pay", "read_only")
+    server.script["tools/call"] = HANG_UP
+    assert "The upstream up broke the connection" in agent.call("up_pay").text
+
+
+def test_its_request_state_stays_here_and_each_answer_reaches_it_once(mcp, agent, server):
+    def ask_twice(params):
+        if params.get("requestState") == "state-2":
+            return said("hello")
+        state = "state-2" if "requestState" in params else "state-1"
+        asking = {"inputRequests": {"call": form()}, "requestState": state}
+        return {"resultType": "input_required", **asking}
+
+    server.script["tools/call"] = ask_twice
+    register(server.url)
+    first = agent.call("up_pay")
+    [second, *_] = agent.resend(first.answered({key: {"name": "A"} for key in first.questions}), 3)
+    assert {reply.value for reply in agent.resend(second.declined(), 3)} == {"hello"}
+    assert [each.params.get("inputResponses") for each in server.received()] == [
+        None,
+        {"call": {"action": "accept", "content": {"name": "A"}}},
+        {"call": {"action": "decline"}},
+    ]
+    assert "state-" not in str([first.result, second.result, *Entry.objects.values()])
+
+
+def test_a_task_relays_its_questions_its_status_and_a_cancel(mcp, server):
+    agent = mcp.client(teams=[TEAM], supports=["tasks", "elicitation"])
+    asking = task("input_required", inputRequests={"who": form()})
+    working = task("working", statusMessage="Half way")
+    server.script |= {
+        "tools/call": task("working", resultType="task"),
+        "tasks/get": lambda _: working if server.received("tasks/update") else asking,
+        "tasks/update": {},
+        "tasks/cancel": {},
+    }
+    register(server.url)
+    call = agent.call("up_pay")
+    agent.send(agent.result(call).answered(who={"name": "Ada"}))
+    wait_until(lambda: mcp.run(call).note == "Half way", "the status")
+    [update] = server.received("tasks/update")
+    assert update.params["inputResponses"]["who"]["content"] == {"name": "Ada"}
+    agent.send(Request("tasks/cancel", {"taskId": call.run_id}))
+    wait_until(lambda: server.received("tasks/cancel"), "the cancel")
+    assert (agent.result(call).result["status"], len(server.received())) == ("cancelled", 1)
+
+
+def test_a_task_that_its_server_has_forgotten_is_in_doubt(mcp, agent, server):
+    server.script["tools/call"] = task("working", resultType="task")
+    register(server.url)
+    call = agent.call("up_pay")
+    assert (call.in_doubt, "lost track of its task" in call.text) == (True, True)
+    server.script["tasks/get"] = task("completed", result=said("found"))
+    mcp.settle(call, "run_again")
+    assert (agent.result(call).value, len(server.received())) == ("found", 1)
+
+
+def test_a_stalled_upstream_holds_up_only_its_own_tools(mcp, agent, server):
+    hosted = Toolset("here", team=TEAM)
+    hosted.tool(lambda: "fine", name="ping")
+    mcp.serve(hosted)
+    server.script["tools/call"] = server.stall
+    register(server.url)
+    stalled = [agent.start(agent.request("up_pay", n=n)) for n in range(settings.MCP_THREADS)]
+    wait_until(lambda: len(server.received()) == len(stalled), "every thread to be taken")
+    with Scripted(tool("pay")) as healthy:
+        register(healthy.url, "well")
+        assert (agent.call("well_pay").value, agent.call("here_ping").value) == ("done", "fine")
+    assert not any(each.done() for each in stalled)
+    server.stop()
+    assert all(each.result(60).in_doubt for each in stalled)
