@@ -42,10 +42,8 @@ MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
 MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
 MCP_TRAFFIC_RETENTION = timedelta(days=env.number("MCP_TRAFFIC_DAYS", 400))
 
-_oauth_server = env.text("MCP_OAUTH_SERVER", "on").lower()
-if _oauth_server not in ("on", "off"):
-    raise ImproperlyConfigured("MCP_OAUTH_SERVER must be on or off.")
-MCP_OAUTH_SERVER = _oauth_server == "on"
+MCP_OAUTH_SERVER = env.choice("MCP_OAUTH_SERVER", "on", "off") == "on"
+MCP_OAUTH_DOCUMENTS = env.choice("MCP_OAUTH_DOCUMENTS", "on", "off") == "on"
 MCP_OAUTH_SCOPE = " ".join(env.items("MCP_OAUTH_SCOPE", ', "')) or "mcp"
 MCP_OAUTH_TRUSTED_HOSTS = [host.lower() for host in env.items("MCP_OAUTH_TRUSTED_HOSTS")]
 MCP_TOKEN_LIFETIME = timedelta(seconds=env.number("MCP_TOKEN_SECONDS", 900))

@@ -44,7 +44,7 @@ def server(request: HttpRequest) -> HttpResponse:
         "token_endpoint_auth_methods_supported": descriptions.AUTH_METHODS,
         "revocation_endpoint_auth_methods_supported": descriptions.AUTH_METHODS,
         "authorization_response_iss_parameter_supported": True,
-        "client_id_metadata_document_supported": True,
+        "client_id_metadata_document_supported": settings.MCP_OAUTH_DOCUMENTS,
     }
     if registering.is_offered():
         document["registration_endpoint"] = issuer + reverse("oauth:register")

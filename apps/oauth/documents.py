@@ -24,6 +24,8 @@ def load(client_id: str, user: User) -> None:
     """Bring the stored client up to date, if `client_id` is the address of a document."""
     if not client_id.startswith("https://"):
         return
+    if not settings.MCP_OAUTH_DOCUMENTS:
+        raise descriptions.invalid("Metadata documents are off here, so a client must register.")
     _check_address(client_id)
     if Application.objects.filter(client_id=client_id, cimd_expires_at__gt=clock.now()).exists():
         return

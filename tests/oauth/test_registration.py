@@ -120,6 +120,15 @@ def test_a_stranger_cannot_cause_a_fetch(site):
     assert site.requests == []
 
 
+def test_with_documents_off_clients_are_sent_to_register(site, configure):
+    configure(MCP_OAUTH_DOCUMENTS=False)
+    server = browser().get("/.well-known/oauth-authorization-server").json()
+    assert server["client_id_metadata_document_supported"] is False
+    assert "registration_endpoint" in server
+    assert "must register" in site.app.ask().text
+    assert site.requests == []
+
+
 def test_a_bad_document_is_refused_with_its_fault(site):
     good = site.document
     site.pages["/other.json"] = good
