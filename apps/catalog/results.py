@@ -62,7 +62,7 @@ class ToolRenderer:
             fields = adapter.dump_python(checked, by_alias=False, round_trip=True, warnings=False)
             checked = adapter.validate_python(fields, by_name=True)
             plain = adapter.dump_python(checked, mode="json", by_alias=True, warnings="error")
-        if self._has_floats:
+        if self._has_floats and b"null" in wire.encode(plain):
             json.dumps(plain, allow_nan=False)  # Raises. Sent as null, NaN would break the schema.
         return _structured(plain, self._key)
 

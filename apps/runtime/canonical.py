@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import msgspec
@@ -29,8 +30,27 @@ _AS_THEY_ARE = {str, int, bool, type(None)}
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-# Says whether to leave out a model's field, given the model, the field's name and its value.
-Omits: TypeAlias = Callable[[BaseModel, str, Any], bool]
+# Whether to leave out a model's field, given the model and the field's name, info and value.
+Omits: TypeAlias = Callable[[BaseModel, str, FieldInfo, Any], bool]
+
+_FAMILIES: dict[str, Any] = {
+    "mapping": Mapping,
+    "sequence": (list, tuple, deque),
+    "set": (set, frozenset),
+    "root": RootModel,
+    "secret": SECRETS,
+    "enum": Enum,
+    "model": BaseModel,
+}
+
+
+@lru_cache(maxsize=4096)
+def _family(kind: type) -> str:
+    """Asked once for each type, since `isinstance` is slow on abstract classes and models."""
+    for family, bases in _FAMILIES.items():
+        if issubclass(kind, bases):
+            return family
+    return "dataclass" if dataclasses.is_dataclass(kind) else "scalar"
 
 
 class Canonical:
@@ -42,37 +62,42 @@ class Canonical:
         """`given` is the JSON that `value` came from, to tell a dataclass's defaults by."""
         if type(value) in _AS_THEY_ARE:
             return value
-        if isinstance(value, Mapping):
-            sent = given if isinstance(given, dict) else {}
-            return {self._key(key): self(item, sent.get(key)) for key, item in value.items()}
-        if isinstance(value, list | tuple | deque):
-            if isinstance(given, list) and len(given) == len(value):
+        match _family(type(value)):
+            case "scalar":
+                return _scalar(value)
+            case "mapping":
+                return self._object({self._key(key): item for key, item in value.items()}, given)
+            case "model" | "dataclass":
+                return self._object(_fields(value, self._omits, given), given)
+            case "sequence" if isinstance(given, list) and len(given) == len(value):
                 return list(map(self, value, given))
-            return [self(item) for item in value]
-        if isinstance(value, set | frozenset):
-            return sorted(map(self, value), key=_sorted_json)
-        if isinstance(value, RootModel):
-            return self(value.root, given)
-        if isinstance(value, SECRETS):
-            return self._secret(self(value.get_secret_value()))
-        if isinstance(value, Enum):
-            return self(value.value)
-        if (fields := _fields(value, self._omits, given)) is not None:
-            return self(fields, given)
-        return _scalar(value)
+            case "sequence":
+                return list(map(self, value))
+            case "set":
+                return sorted(map(self, value), key=_sorted_json)
+            case "root":
+                return self(value.root, given)
+            case "secret":
+                return self._secret(self(value.get_secret_value()))
+        return self(value.value)
+
+    def _object(self, fields: dict[str, Any], given: Json) -> Json:
+        sent = given if isinstance(given, dict) else {}
+        for key, item in fields.items():
+            if type(item) not in _AS_THEY_ARE:
+                fields[key] = self(item, sent.get(key))
+        return fields
 
     def _key(self, key: Any) -> str:
         spelled = self(key)
         return spelled if isinstance(spelled, str) else _sorted_json(spelled).decode()
 
 
-def _not_supplied(model: BaseModel, name: str, item: Any) -> bool:
-    default = type(model).model_fields[name].default
-    return name not in model.model_fields_set or (item is None and default is None)
+def _not_supplied(model: BaseModel, name: str, field: FieldInfo, item: Any) -> bool:
+    return name not in model.model_fields_set or (item is None and field.default is None)
 
 
-def _at_default(model: BaseModel, name: str, item: Any) -> bool:
-    field = type(model).model_fields[name]
+def _at_default(model: BaseModel, name: str, field: FieldInfo, item: Any) -> bool:
     if field.default_factory:
         return isinstance(item, list | dict | set) and not item
     return not field.is_required() and revealed(item) == revealed(field.default)
@@ -101,18 +126,19 @@ def leaves(value: Any) -> Iterator[Any]:
         item = pending.pop()
         if type(item) in _AS_THEY_ARE:
             continue
-        if isinstance(item, Mapping):
-            pending.extend(item.values())
-        elif isinstance(item, list | tuple | deque | set | frozenset):
-            pending.extend(item)
-        elif (fields := _fields(item)) is not None:
-            pending.extend(fields.values())
-        else:
-            yield item
+        match _family(type(item)):
+            case "scalar" | "secret" | "enum":
+                yield item
+            case "mapping":
+                pending += item.values()
+            case "sequence" | "set":
+                pending += item
+            case _:
+                pending += _fields(item).values()
 
 
 def secrets_in(value: Any) -> list[Any]:
-    return [leaf.get_secret_value() for leaf in leaves(value) if isinstance(leaf, SECRETS)]
+    return [leaf.get_secret_value() for leaf in leaves(value) if _family(type(leaf)) == "secret"]
 
 
 def has_non_finite(value: Any) -> bool:
@@ -129,21 +155,24 @@ def input_name(name: str, field: FieldInfo) -> str:
     return alias if isinstance(alias, str) else field.alias or name
 
 
-def _fields(value: Any, omits: Omits | None = None, given: Json = None) -> dict[str, Any] | None:
-    if isinstance(value, BaseModel):
-        found = dict(value.model_extra or {})
-        for name, field in type(value).model_fields.items():
+@lru_cache(maxsize=4096)
+def _declared(model: type[BaseModel]) -> list[tuple[str, str, FieldInfo]]:
+    return [(name, input_name(name, field), field) for name, field in model.model_fields.items()]
+
+
+def _fields(value: Any, omits: Omits | None = None, given: Json = None) -> dict[str, Any]:
+    if _family(type(value)) != "dataclass":
+        found = dict(value.model_extra or ())
+        for name, key, field in _declared(type(value)):
             item = getattr(value, name)
-            if not (omits and omits(value, name, item)):
-                found[input_name(name, field)] = item
+            if not (omits and omits(value, name, field, item)):
+                found[key] = item
         return found
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = dataclasses.fields(value)
-        # With any other key, such as an alias, there is no telling which fields were supplied.
-        if isinstance(given, dict) and given.keys() <= {each.name for each in fields}:
-            fields = tuple(each for each in fields if each.name in given or not _generated(each))
-        return {each.name: getattr(value, each.name) for each in fields}
-    return None
+    fields = dataclasses.fields(value)
+    # With any other key, such as an alias, there is no telling which fields were supplied.
+    if isinstance(given, dict) and given.keys() <= {each.name for each in fields}:
+        fields = tuple(each for each in fields if each.name in given or not _generated(each))
+    return {each.name: getattr(value, each.name) for each in fields}
 
 
 def _generated(field: "dataclasses.Field[Any]") -> bool:
