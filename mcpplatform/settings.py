@@ -27,7 +27,7 @@ MCP_SERVER_INFO = {"name": "mcpplatform", "version": version("mcpplatform")}
 
 MCP_MAX_BODY_BYTES = env.count("MCP_MAX_BODY_BYTES", 4 * MIB)
 MCP_MAX_WORKSPACE_BYTES = env.count("MCP_MAX_WORKSPACE_BYTES", MIB)
-MCP_PAGE_SIZE = env.count("MCP_PAGE_SIZE", 200)
+MCP_PAGE_SIZE = env.count("MCP_PAGE_SIZE", 1000)
 MCP_THREADS = env.count("MCP_THREADS", 32)
 MCP_CONNECTIONS = env.count("MCP_CONNECTIONS", 20)
 MCP_REQUESTS_A_MINUTE = env.count("MCP_REQUESTS_A_MINUTE", 1_500_000)

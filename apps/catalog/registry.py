@@ -3,7 +3,7 @@
 import logging
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import product
 
@@ -52,6 +52,7 @@ class Catalog:
         for entries in self._entries.values():
             entries.sort(key=lambda entry: entry[0])
         self._visible_entries = lru_cache(maxsize=256)(self._select)
+        self._encoded_page = lru_cache(maxsize=64)(self._encode)
 
     def operations(self) -> Iterable[Operation]:
         return self._operations.values()
@@ -84,11 +85,12 @@ class Catalog:
         return frozenset(name for name, each in toolsets if _visible(each.toolset, caller))
 
     def page(self, listing: str, caller: Caller, cursor: str | None) -> JsonObject:
-        names, entries = self._visible_entries(listing, self.visible_to(caller), switches.off)
+        selection = listing, self.visible_to(caller), switches.off
+        names, _ = self._visible_entries(*selection)
         start = bisect_right(names, cursors.read(listing, cursor)) if cursor else 0
         end = start + settings.MCP_PAGE_SIZE
         more = {"nextCursor": cursors.after(listing, names[end - 1])} if end < len(names) else {}
-        return {listing: entries[start:end], **more}
+        return {listing: self._encoded_page(selection, start, end), **more}
 
     def _add_upstream(self, upstream: CompiledToolset) -> None:
         """An upstream chooses its own names, so a clash costs it the name and stops nothing."""
@@ -119,6 +121,9 @@ class Catalog:
 
     def _list(self, listing: str, key: str, toolset: str, entry: JsonObject) -> None:
         self._entries.setdefault(listing, []).append((key, toolset, Raw(wire.encode(entry))))
+
+    def _encode(self, selection: tuple[Hashable, ...], start: int, end: int) -> Raw:
+        return Raw(wire.encode(self._visible_entries(*selection)[1][start:end]))
 
     def _select(
         self, listing: str, toolsets: frozenset[str], off: frozenset[str]

@@ -34,7 +34,7 @@ def result(modern: JsonObject, version: str) -> JsonObject:
         messages = shaped["messages"]
         shaped["messages"] = [m | {"content": _block(m["content"], version)} for m in messages]
     for listing in shaped.keys() & _LISTINGS:
-        shaped[listing] = [_entry(bytes(entry), version) for entry in shaped[listing]]
+        shaped[listing] = _page(bytes(shaped[listing]), version)
     return shaped
 
 
@@ -62,13 +62,16 @@ def _block(block: JsonObject, version: str) -> JsonObject:
     return block
 
 
-@lru_cache(maxsize=8192)
-def _entry(listed: bytes, version: str) -> Raw:
-    entry = wire.decode(listed)
+@lru_cache(maxsize=32)
+def _page(listed: bytes, version: str) -> Raw:
+    return Raw(wire.encode([_entry(entry, version) for entry in wire.decode(listed)]))
+
+
+def _entry(entry: JsonObject, version: str) -> JsonObject:
     entry.pop("outputSchema", None)
     title = entry.pop("title", None)
     if version < ANNOTATIONS:
         entry.pop("annotations", None)
     elif title and "inputSchema" in entry:
         entry.setdefault("annotations", {})["title"] = title
-    return Raw(wire.encode(entry))
+    return entry
