@@ -116,6 +116,13 @@ def test_the_default_limit_is_for_each_caller(caller, configure):
     assert statuses(caller("bob"), "write", 1) == [200]
 
 
+def test_the_default_limit_covers_an_old_clients_changes_to_its_session(caller, configure):
+    old = OldClient(caller("ann").key)
+    configure(MCP_REQUESTS_A_MINUTE=2)
+    change = {"id": 1, "method": "logging/setLevel", "params": {"level": "debug"}}
+    assert [old.send(**change).status_code for _ in range(3)] == [200, 200, 429]
+
+
 def test_a_caller_over_a_limit_can_still_answer_and_poll(mcp, caller, limit, done):
     ann = mcp.client("ann", supports=["elicitation", "tasks"])
     limit("caller", "ann", 2)

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from apps.authoring import Caller, Client
-from apps.endpoint import listing, tally
+from apps.endpoint import limiting, listing, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.legacy import asking, exchanges, handshake, shapes
 from apps.endpoint.legacy.sessions import Session
@@ -89,6 +89,7 @@ async def _result(
     if feature := tally.FEATURE_OF_METHOD.get(method):
         tally.use(exchange, [feature])
     if session_method := handshake.SESSION_METHODS.get(method):
+        limiting.backstop.charge(exchange.caller, exchange.began)
         await session_method(exchange, session, envelope)
         return {}
     if method not in SHARED_METHODS:
