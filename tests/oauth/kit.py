@@ -4,9 +4,11 @@ import asyncio
 import base64
 import contextvars
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import httpx
+from django.db import connection
 from django.test import Client
 
 from apps.runtime import loop
@@ -88,6 +90,17 @@ def step_up(response):
     assert (response.status_code, 'error="insufficient_scope"' in challenge) == (403, True)
     assert f'resource_metadata="{ORIGIN}/.well-known/oauth-protected-resource/mcp"' in challenge
     return challenge.split(' scope="')[1].split('"')[0]
+
+
+def at_once(request):
+    def send(_):
+        try:
+            return request()
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(send, range(4)))
 
 
 class _InProcess(httpx.BaseTransport):

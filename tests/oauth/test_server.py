@@ -1,18 +1,16 @@
 """The built-in authorization server, and the gaps of the toolkit that it closes."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.core import serializers
 from django.core.management import call_command
-from django.db import connection
 from oauth2_provider.models import AccessToken, Application, Grant, RefreshToken
 
 from apps.access import people
-from apps.access.models import AuditEvent, Revision
+from apps.access.models import AuditEvent
 from apps.access.tokens import clients
-from tests.oauth.kit import CALLBACK, ORIGIN, App, browser, query, register, status, wire
+from tests.oauth.kit import CALLBACK, ORIGIN, App, at_once, browser, query, register, status, wire
 from tests.support.wire import text_of
 
 PUBLIC = "https://mcp.test"
@@ -141,7 +139,7 @@ def test_a_code_needs_its_verifier_client_and_redirect_and_works_once(app, ann):
         app.exchange(Grant.objects.get().code),
     ]
     assert [each.status_code for each in refusals] == [400] * 5
-    answers = _at_once(lambda: app.exchange(code))
+    answers = at_once(lambda: app.exchange(code))
     assert sorted(each.status_code for each in answers) == [200, 400, 400, 400]
     assert AccessToken.objects.count() == 1
 
@@ -195,69 +193,6 @@ def test_no_secret_is_stored_or_logged(ann, caplog):
     assert [secret for secret in (code, app.secret, *secrets) if secret in kept] == []
 
 
-def test_a_token_expires_and_a_refresh_replaces_it_without_emptying_caches(app, mcp):
-    mark, first = list(Revision.objects.values_list("mark")), app.tokens()
-    assert (first["expires_in"], status(first["access_token"])) == (900, 200)
-    mcp.move_clock(minutes=16)
-    mcp.purge()
-    assert status(first["access_token"]) == 401
-    second = app.refresh(first).json()
-    assert second["refresh_token"] != first["refresh_token"]
-    assert status(second["access_token"]) == 200
-    assert status(second["refresh_token"]) == 401
-    assert list(Revision.objects.values_list("mark")) == mark
-    mcp.move_clock(days=31)
-    assert app.refresh(second).json()["error"] == "invalid_grant"
-    mcp.purge()
-    assert not AccessToken.objects.exists()
-
-
-def test_a_refresh_sent_twice_at_once_costs_the_client_nothing(app):
-    first = app.tokens()
-    answers = [each.json() for each in _at_once(lambda: app.refresh(first))]
-    [(access, _)] = {(each["access_token"], each["refresh_token"]) for each in answers}
-    assert RefreshToken.objects.filter(revoked=None).count() == 1
-    assert (status(first["access_token"]), status(access)) == (200, 200)
-
-
-def test_a_repeated_refresh_gets_the_newest_tokens_unless_they_were_handed_back(app, ann, mcp):
-    first, _other_device = app.tokens(), app.tokens()
-    third = app.refresh(app.refresh(first).json(), scope="mcp:read").json()
-    mcp.move_clock(seconds=20)
-    repeated = app.refresh(first).json()
-    assert repeated.pop("expires_in") <= third.pop("expires_in") - 20
-    assert repeated == third
-    assert App(ann).refresh(first).status_code == 400
-    app.post("/oauth/revoke", token=third["refresh_token"])
-    assert app.refresh(first).status_code == 400
-
-
-def test_a_refresh_token_used_again_later_ends_the_consent(app, mcp):
-    first = app.tokens()
-    second = app.refresh(first).json()
-    assert status(second["access_token"]) == 200
-    mcp.move_clock(minutes=2)
-    assert app.refresh(first).status_code == 400
-    assert (status(second["access_token"]), app.refresh(second).status_code) == (401, 400)
-
-
-def test_a_refresh_can_narrow_but_never_widen(app):
-    same = app.refresh(app.tokens("read", scope="mcp"), scope="mcp offline_access").json()
-    assert same["scope"] == "mcp:read"
-    assert app.refresh(same, scope="toolset:shop:read").json()["scope"] == "toolset:shop:read"
-
-
-def test_signing_out_on_one_device_leaves_the_other(app, ann):
-    laptop, phone = app.refresh(app.tokens()).json(), app.tokens()
-    assert App(ann).post("/oauth/revoke", token=laptop["refresh_token"]).status_code == 200
-    assert status(laptop["access_token"]) == 200
-    assert app.post("/oauth/revoke", token=laptop["refresh_token"]).status_code == 200
-    assert (status(laptop["access_token"]), app.refresh(laptop).status_code) == (401, 400)
-    assert status(phone["access_token"]) == 200
-    app.post("/oauth/revoke", token=phone["access_token"])
-    assert ann.consents.get().revoked_at
-
-
 def test_a_disabled_user_has_no_tokens(app, ann):
     tokens, code = app.tokens(), query(app.decide())["code"]
     people.set_active(ann, False)
@@ -293,14 +228,3 @@ def test_a_secret_may_come_as_basic_authentication(ann):
 def test_our_migration_of_the_toolkit_matches_its_models(mcp, capsys):
     call_command("makemigrations", "oauth2_provider", "mcp_tokens", check=True, dry_run=True)
     assert "No changes" in capsys.readouterr().out
-
-
-def _at_once(request):
-    def send(_):
-        try:
-            return request()
-        finally:
-            connection.close()
-
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(send, range(4)))
