@@ -47,9 +47,16 @@ class _Generator(GenerateJsonSchema):
         return generated
 
 
-def generate(adapter: TypeAdapter[Any], mode: Literal["validation", "serialization"]) -> JsonObject:
-    schema = adapter.json_schema(mode=mode, schema_generator=_Generator)
-    plain: JsonObject = _simplify(schema, schema.pop("$defs", {}), (), mode == "validation")
+def generate(
+    adapter: TypeAdapter[Any],
+    mode: Literal["validation", "serialization"],
+    *,
+    as_stored: bool = False,
+) -> JsonObject:
+    """A stored value has its fields by name, and its nulls spelled out."""
+    is_input = mode == "validation" and not as_stored
+    schema = adapter.json_schema(mode=mode, by_alias=not as_stored, schema_generator=_Generator)
+    plain: JsonObject = _simplify(schema, schema.pop("$defs", {}), (), is_input)
     plain.pop("title", None)
     return plain
 

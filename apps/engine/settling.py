@@ -32,7 +32,7 @@ def _as_value(run: Run, step: Entry, result: Json) -> Stored:
     if operation and not operation.signature.is_workflow:
         try:
             adapter = operation.output and operation.output.adapter
-            value = adapter.validate_json(wire.encode(result)) if adapter else result
+            value = adapter.validate_json(wire.encode(result), by_name=True) if adapter else result
             return Stored(operation.render(value, run.name), "")
         except ValidationError as error:
             first = error.errors()[0]

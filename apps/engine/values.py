@@ -43,7 +43,7 @@ class Typed:
         config = _BINARY if hint in (bytes, bytes | None, list[bytes]) else None
         self._adapter: TypeAdapter[Any] = TypeAdapter(hint, config=config)
         # Kept in the journal, to check what a person gives as the value of a step in doubt.
-        self.schema = schemas.generate(self._adapter, "validation") or None
+        self.schema = schemas.generate(self._adapter, "validation", as_stored=True) or None
         self._has_validators = schemas.has_validators(self._adapter)
 
     def dump(self, value: Any) -> Stored:

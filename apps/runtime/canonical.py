@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 from django.db.models import Model
-from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic import AliasChoices, BaseModel, RootModel, Secret, SecretBytes, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
@@ -152,6 +152,8 @@ def has_non_finite(value: Any) -> bool:
 def input_name(name: str, field: FieldInfo) -> str:
     """The key under which a model takes this field."""
     alias = field.validation_alias
+    if isinstance(alias, AliasChoices):
+        return next((choice for choice in alias.choices if isinstance(choice, str)), name)
     return alias if isinstance(alias, str) else field.alias or name
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import SecretBytes, TypeAdapter
 from pydantic_core import PydanticSerializationError
 
 from apps.authoring import Handle
@@ -50,7 +50,7 @@ def _dump(adapter: TypeAdapter[Any], value: Any, warnings: str) -> Stored:
 
 
 def load(adapter: TypeAdapter[Any], stored: Stored) -> Any:
-    return adapter.validate_json(wire.encode(stored.open()), by_alias=True, by_name=True)
+    return adapter.validate_json(wire.encode(stored.open()), by_alias=False, by_name=True)
 
 
 def require_stable(adapter: TypeAdapter[Any], loaded: Any) -> None:
@@ -71,6 +71,8 @@ def handle_as_text(value: object) -> str:
 
 def _unmask(shown: Json, value: Any) -> Json:
     """`shown` with its secrets put back, from the same value dumped as Python objects."""
+    if isinstance(value, SecretBytes):
+        return value.get_secret_value().decode()
     if isinstance(value, (*canonical.SECRETS, set, frozenset)):
         return canonical.revealed(value)
     if isinstance(shown, dict) and isinstance(value, dict):

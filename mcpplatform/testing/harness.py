@@ -124,7 +124,7 @@ class Harness:
     ) -> None:
         """The verdict is "happened" (with the step's `result`), "run_again" or "fail"."""
         self.wait()
-        run, value = self.run(call), to_jsonable_python(result, by_alias=True)
+        run, value = self.run(call), to_jsonable_python(result, by_alias=False)
         settling.settle(run, Verdict(verdict), by=self._decider(by, run.team), result=value)
         self.wait()
 

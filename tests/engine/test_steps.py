@@ -165,8 +165,8 @@ def test_a_value_that_its_step_could_not_load_does_not_settle_it(mcp, shop, conn
     client = connect()
     reply = client.call("pay")
     with pytest.raises(InvalidChange, match="at"):
-        mcp.settle(reply, "happened", result={"grandTotal": 1, "at": "yesterday"})
-    mcp.settle(reply, "happened", result={"grandTotal": "1.10"})
+        mcp.settle(reply, "happened", result={"total": 1, "at": "yesterday"})
+    mcp.settle(reply, "happened", result={"total": "1.10"})
     assert client.result(reply).value == "1.10"
 
 
@@ -178,7 +178,7 @@ def test_a_plain_tool_in_doubt_is_settled_with_its_result(mcp, tool, connect):
     client = connect()
     reply = client.call("pay").accept()
     assert reply.in_doubt and reply.is_error
-    mcp.settle(reply, "happened", result={"grandTotal": "5.00"})
+    mcp.settle(reply, "happened", result={"total": "5.00"})
     assert client.result(reply).value["grandTotal"] == "5.00"
 
 

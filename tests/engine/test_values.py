@@ -5,9 +5,10 @@ from datetime import date
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import AliasChoices, BaseModel, Field, SecretBytes, SecretStr
 
 from apps.workspaces.models import Workspace
 from mcpplatform import Context, Workflow
@@ -43,6 +44,38 @@ def test_a_field_with_a_serialization_alias_survives_storage(shop, connect):
         return flow.create_workspace(flow.step("make", make)).read().item_count
 
     assert connect().call("count").value == 3
+
+
+def test_aliases_and_secret_bytes_survive_a_wait(shop, connect, done):
+    class Account(BaseModel):
+        name: str = Field(alias="label")
+        label: str = Field(alias="tag")
+        id: UUID = Field(default_factory=uuid4, validation_alias=AliasChoices("ID", "Id"))
+        key: SecretBytes
+
+    @shop.tool
+    def open_account(flow: Workflow, account: Account):
+        def copy() -> Account:
+            return account
+
+        done.extend([account, flow.step("copy", copy)])
+        flow.confirm("sure", "Sure?")
+
+    reply = connect().call("open_account", account={"label": "a", "tag": "b", "key": "é"})
+    assert reply.accept().text == "Done." and done == [done[0]] * 4
+
+
+def test_a_doubt_is_settled_with_a_model_that_has_aliases(mcp, shop, connect):
+    def make() -> Order:
+        raise TimeoutError
+
+    @shop.tool
+    def count(flow: Workflow) -> int:
+        return flow.step("make", make).item_count
+
+    client = connect()
+    mcp.settle(reply := client.call("count"), "happened", result=Order(item_count=3, total=1))
+    assert client.result(reply).value == 3
 
 
 def test_a_plain_zero_is_a_good_decimal(shop, connect):
