@@ -1,6 +1,5 @@
 """Dynamic Client Registration, which is deprecated, and so counted and open to retirement."""
 
-import zlib
 from email.utils import format_datetime
 
 import msgspec
@@ -24,7 +23,7 @@ def register(request: HttpRequest) -> HttpResponse:
     try:
         described = _read(request.body)
         name = described.name
-        if rule and _refuses(rule, name):
+        if rule and policy.covers(rule, 0, (), name, clock.now()):
             replacement = signals.SUBJECTS[FEATURE].replacement
             message = f"Dynamic registration is switched off here. Its replacement: {replacement}."
             raise Refusal("access_denied", message, 403)
@@ -51,11 +50,6 @@ def _rule() -> Rule | None:
     if policy.stored is None:
         policy.load()
     return policy.restriction(FEATURE)
-
-
-def _refuses(rule: Rule, name: str) -> bool:
-    # Nobody has signed in yet, so a percentage is a share of client names.
-    return policy.covers(rule, zlib.crc32(name.encode()), (), name, clock.now())
 
 
 def _read(body: bytes) -> Description:

@@ -59,7 +59,8 @@ def covers(
     ):
         return False
     if rule.mode == Mode.PERCENT:
-        return _percentile(rule.subject, user_id) < rule.percent
+        # Before anyone has signed in, the share is one of client names.
+        return _percentile(rule.subject, user_id or client_name[:MAX_TEXT]) < rule.percent
     if rule.mode == Mode.WINDOW:
         return _is_open(rule, at)
     return rule.mode == Mode.REFUSE
@@ -77,6 +78,6 @@ def _is_open(rule: Rule, at: datetime) -> bool:
     return bool(rule.starts_at and rule.ends_at and rule.starts_at <= at < rule.ends_at)
 
 
-def _percentile(subject: str, user_id: int) -> int:
+def _percentile(subject: str, caller: int | str) -> int:
     """Fixed for each caller, so raising the percentage only ever adds callers."""
-    return int.from_bytes(hashlib.sha256(f"{subject}:{user_id}".encode()).digest()[:8]) % 100
+    return int.from_bytes(hashlib.sha256(f"{subject}:{caller}".encode()).digest()[:8]) % 100

@@ -19,12 +19,18 @@ from apps.traffic import policy, reports
 from apps.traffic.counters import MAX_TEXT
 from apps.traffic.models import Bucket, Rule
 from apps.traffic.policy import Mode
-from apps.traffic.signals import SUBJECTS
+from apps.traffic.signals import SUBJECTS, Feature
 
 ACTION = "traffic.rule_changed"
+NOT_SIGNED_IN = "(not signed in)"
 
 _SETTINGS = ("mode", "percent", "starts_at", "ends_at", "sunset", "except_teams", "except_clients")
 _MOMENTS = ("starts_at", "ends_at", "sunset")
+# Counted for a request of the newest revision too, whose answer no rule on them changes.
+_ONLY_REFUSED_IF_OLD = (
+    *(Feature.HANDSHAKE, Feature.SESSION_ID, Feature.LAST_EVENT_ID, Feature.RESOURCES_SUBSCRIBE),
+    *(Feature.TASKS_RESULT, Feature.TASKS_LIST),
+)
 
 
 class Affected(NamedTuple):
@@ -77,8 +83,12 @@ def preview(rule: Rule) -> list[Affected]:
     """Whom `rule` would have refused lately, the busiest first. A window is taken as open."""
     recent = Bucket.objects.filter(start__gte=reports.since(reports.RECENT))
     seen = reports.using(rule.subject, recent)
-    by_client = seen.exclude(user_id=0).values_list("user_id", "client_name", "client_version")
-    usernames = dict(User.objects.values_list("id", "username"))
+    if rule.subject in _ONLY_REFUSED_IF_OLD:
+        seen = seen.exclude(protocol_version=LATEST)
+    if rule.subject != Feature.DYNAMIC_REGISTRATION:  # It alone comes before signing in.
+        seen = seen.exclude(user_id=0)
+    by_client = seen.values_list("user_id", "client_name", "client_version")
+    usernames = {0: NOT_SIGNED_IN, **dict(User.objects.values_list("id", "username"))}
     teams: dict[int, list[str]] = {}
     for user_id, team in Membership.objects.values_list("user_id", "team__name"):
         teams.setdefault(user_id, []).append(team)

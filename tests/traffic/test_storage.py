@@ -121,6 +121,20 @@ def test_a_preview_covers_thirty_days_and_leaves_out_the_exceptions():
     ]
 
 
+def test_a_preview_leaves_out_a_header_that_2026_ignores():
+    for name, version in [("stale", "2026-07-28"), ("sessioned", JUNE)]:
+        seen(1, user_id=people.add_user(name).pk, protocol_version=version, signal="session_id")
+    affected = retirement.preview(retirement.propose("session_id", "refuse"))
+    assert [each.caller for each in affected] == ["sessioned"]
+
+
+def test_a_preview_names_the_clients_that_register_before_anyone_signs_in():
+    for name in ("editor", "kiosk"):
+        seen(1, signal="dynamic_registration", client_name=name)
+    rule = retirement.propose("dynamic_registration", "refuse", except_clients=["kiosk"])
+    assert [each.client_name for each in retirement.preview(rule)] == ["editor"]
+
+
 def test_the_command_previews_changes_audits_and_reverts():
     def mode():
         return {rule.subject: rule for rule in retirement.rules()}[JUNE].mode
