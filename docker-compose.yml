@@ -4,6 +4,10 @@ name: mcpplatform
 x-platform: &platform
   build: .
   init: true
+  # For every other setting, and the tools' own.
+  env_file:
+    - path: .env
+      required: false
   environment:
     DATABASE_URL: "postgres://mcp:${POSTGRES_PASSWORD:?make one with openssl rand -hex 32}@postgres:5432/mcp"
     REDIS_URL: redis://redis:6379/0
@@ -88,7 +92,15 @@ services:
 
   worker:
     <<: *service
-    command: [worker]
+    command: [worker, --ready-file, /tmp/ready]
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import os, sys, time; sys.exit(time.time() - os.path.getmtime("/tmp/ready") > 10)
+      interval: 5s
+      start_period: 30s
 
   proxy:
     image: nginx:1.28

@@ -1,6 +1,7 @@
 """The one ASGI application: the endpoint and the probes first, and Django for the rest."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -71,6 +72,7 @@ async def _live(receive: Receive, send: Send) -> None:
     loop.adopt(asyncio.get_running_loop())
     engine = Engine.for_server()
     await asyncio.to_thread(engine.start)
+    gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
     _drain_on_signals(engine)
     await send({"type": "lifespan.startup.complete"})
     await receive()

@@ -8,6 +8,7 @@ from operator import itemgetter
 
 from apps.engine import advance
 from apps.engine.execution import draining
+from apps.events import bus
 from apps.runs import lookup
 from apps.runs.models import Run
 from apps.runs.states import Status
@@ -17,6 +18,8 @@ from apps.runtime.lanes import Lane
 # Beyond this, runs wait in the database, where any process can take them.
 MAX_BACKLOG = 2000
 RUNS_IN_A_LOT = 32
+# Published by a worker that was rung for runs which it has no free thread for.
+OVERFLOW = "overflow"
 
 
 class _Lot:
@@ -52,12 +55,24 @@ class Runner:
 
     def offer_ids(self, run_ids: Collection[str]) -> None:
         # A test of the status would tempt the planner into reading every queued run.
-        rows = Run.objects.filter(pk__in=run_ids).order_by("toolset", "id")
+        columns = ("toolset", "queue", "id")
+        rows = Run.objects.filter(pk__in=run_ids).order_by(*columns).values_list(*columns)
         connections.drop_if_dead()
         # The sweeper will find them when the database is back.
         with suppress(*connections.DATABASE_AWAY):
-            for toolset, group in groupby(rows.values_list("toolset", "id"), itemgetter(0)):
-                self._offer([run_id for _, run_id in group], toolset)
+            for (toolset, queue), group in groupby(rows, itemgetter(0, 1)):
+                rung = [row[2] for row in group]
+                # Leaving messages with the broker instead would hold up the other toolsets.
+                waiting = rung[self._free_threads(toolset) :]
+                self._offer(rung, toolset)
+                if waiting:
+                    bus.publish(OVERFLOW, [toolset, queue, waiting])
+
+    def relieve(self, overflow: tuple[str, str, list[str]]) -> None:
+        """Start what another worker cannot. It keeps them too, and the first claim wins."""
+        toolset, queue, run_ids = overflow
+        if self.queues is None or queue in self.queues:
+            self._offer(run_ids[: self._free_threads(toolset)], toolset)
 
     def collect_overdue(self) -> None:
         """Take up the runs whose doorbell was lost, or rang in a process that is busy or gone."""
@@ -71,6 +86,9 @@ class Runner:
             if able and lane.unfinished < MAX_BACKLOG // 2:
                 oldest = overdue.filter(**kind).order_by("due_at")[: MAX_BACKLOG // 2]
                 self._offer(list(oldest.values_list("id", flat=True)), kind["toolset"])
+
+    def _free_threads(self, toolset: str) -> int:
+        return 0 if draining.is_set() else max(0, self._threads - self._lane(toolset).unfinished)
 
     def _offer(self, run_ids: Sequence[str], toolset: str) -> None:
         lane = self._lane(toolset)

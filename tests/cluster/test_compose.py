@@ -6,16 +6,19 @@ import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.deployment import CHECKOUT, Deployment, Process, is_ready
-from tests.support.services import HOST, free_port
+from tests.support.services import HOST, free_port, wait_until
 from tests.support.site import TOOLS, Site, accept, is_up, text
 
 pytestmark = pytest.mark.once
+READY = "/tmp/ready"
 SECRETS = {"MCP_SECRET_KEY": secrets.token_hex(32), "POSTGRES_PASSWORD": secrets.token_hex(32)}
 
 
@@ -24,9 +27,13 @@ def program(name):
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
 
-def compose_config(**env):
-    command = [program("docker-compose"), "--env-file", os.devnull, "config", "--format", "json"]
-    return subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True)
+def compose_config(dotenv="", **env):
+    """In a folder of its own, away from any .env in the checkout."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(CHECKOUT / "docker-compose.yml", folder)
+        Path(folder, ".env").write_text(dotenv)
+        command = [program("docker-compose"), "config", "--format", "json"]
+        return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +45,7 @@ def services():
 
 def start_service(site, service, port=None):
     """Only addresses differ from the container's."""
-    here = {"0.0.0.0": HOST, "8000": str(port)}
+    here = {"0.0.0.0": HOST, "8000": str(port), READY: str(site.directory / "ready")}
     env = service["environment"] | {"DATABASE_URL": site.database_url, "REDIS_URL": site.redis_url}
     return site.start(*(here.get(word, word) for word in service["command"]), port=port, env=env)
 
@@ -82,6 +89,12 @@ def test_there_is_no_default_secret(missing):
     assert missing in done.stderr
 
 
+def test_any_setting_in_dotenv_reaches_the_platform():
+    services = json.loads(compose_config("MCP_RETENTION_DAYS=3", **SECRETS).stdout)["services"]
+    for name in ("migrate", "web1", "web2", "worker"):
+        assert services[name]["environment"]["MCP_RETENTION_DAYS"] == "3"
+
+
 def test_only_the_proxy_is_published_and_only_on_loopback(services):
     published = {name: each["ports"] for name, each in services.items() if "ports" in each}
     assert list(published) == ["proxy"]
@@ -108,6 +121,19 @@ def test_the_health_check_passes_on_a_ready_server(services, stack):
     _, _, *arguments = services["web1"]["healthcheck"]["test"]
     arguments = [each.replace(":8000", f":{stack.webs[0].port}") for each in arguments]
     assert subprocess.run([sys.executable, *arguments], env={}).returncode == 0
+
+
+def test_the_workers_health_check_passes_only_while_its_file_is_fresh(services, stack):
+    def passes(file):
+        _, _, *arguments = services["worker"]["healthcheck"]["test"]
+        arguments = [each.replace(READY, str(file)) for each in arguments]
+        return subprocess.run([sys.executable, *arguments], env={}).returncode == 0
+
+    ready, stale = stack.site.directory / "ready", stack.site.directory / "stale"
+    wait_until(ready.exists, "the worker's file")
+    stale.touch()
+    os.utime(stale, (0, 0))
+    assert (passes(ready), passes(stale)) == (True, False)
 
 
 def test_the_proxy_alternates_between_the_instances(stack):

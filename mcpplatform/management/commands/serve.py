@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 import resource
@@ -51,7 +50,6 @@ class Command(PlatformCommand):
         logger.info("Serving http://%s:%d/mcp", address, port)
         local = f"{'localhost' if host in ('0.0.0.0', '::') else address}:{port}"
         os.environ["MCP_LISTEN_URL"] = settings.MCP_LISTEN_URL = f"http://{local}"
-        gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
         # uvicorn repeats the signal once it has drained, which would read as a crash.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         uvicorn.run(

@@ -4,17 +4,25 @@ import os
 import signal
 import socket
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
-from apps.engine.background import Runner
+from apps.access import changes
+from apps.engine.background import OVERFLOW, Runner
 from apps.engine.process import Engine
 from apps.engine.visits import DEFAULT_QUEUE
+from apps.events import bus
+from apps.runtime.ticker import Ticker
 from mcpplatform.management.base import PlatformCommand, add_tools_option
 
 DEFAULT_CONCURRENCY = 32
+TOUCH_INTERVAL = 1.0
 
 logger = logging.getLogger("mcpplatform.worker")
 
@@ -32,6 +40,9 @@ class Command(PlatformCommand):
             default=DEFAULT_CONCURRENCY,
             help="runs at a time for each toolset (default: %(default)s)",
         )
+        parser.add_argument(
+            "--ready-file", type=Path, help="touched every second while the database answers"
+        )
 
     def run(self, **options: Any) -> None:
         if not settings.REDIS_URL:
@@ -46,11 +57,33 @@ class Command(PlatformCommand):
         engine = Engine(runner)
         # Steps can start before Celery has put its own handler in place.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        try:
-            engine.start()
-            _consume(engine, runner, queues)
-        finally:
-            engine.stop()
+        with _showing_readiness(options["ready_file"]) if options["ready_file"] else nullcontext():
+            try:
+                engine.start()
+                _consume(engine, runner, queues)
+            finally:
+                engine.stop()
+
+
+@contextmanager
+def _showing_readiness(file: Path) -> Iterator[None]:
+    """Redis is not asked, since the sweeper finds the work without it."""
+
+    def touch() -> None:
+        if time.monotonic() < changes.trusted_until:  # The database has just answered.
+            file.touch()
+
+    try:
+        file.touch()
+        file.unlink()
+    except OSError as error:
+        raise CommandError(f"Cannot write --ready-file: {error}") from None
+    ticker = Ticker("readiness", TOUCH_INTERVAL, touch).start()
+    try:
+        yield
+    finally:
+        ticker.stop()
+        file.unlink(missing_ok=True)
 
 
 def _drain(engine: Engine) -> None:
@@ -63,6 +96,7 @@ def _consume(engine: Engine, runner: Runner, queues: list[str]) -> None:
     from apps.engine import celery
 
     celery.runners.append(runner)
+    bus.subscribe(OVERFLOW, runner.relieve)
     gc.freeze()  # What is loaded by now lives for good, so the collector can skip it.
     # With a receiver here, Celery leaves logging as the settings have it.
     signals.setup_logging.connect(lambda **_: None, weak=False)

@@ -1,0 +1,42 @@
+import threading
+from datetime import timedelta
+
+import pytest
+
+from apps.engine.background import OVERFLOW, Runner
+from apps.events import bus
+from apps.runs import transitions
+from tests.support.services import wait_until
+
+pytestmark = pytest.mark.once
+
+
+def test_a_full_worker_passes_a_run_to_an_idle_one_of_its_queue(
+    mcp, shop, connect, done, monkeypatch
+):
+    gate = threading.Event()
+
+    @shop.tool(queue="gpu")
+    def render(tag: str) -> None:
+        done.append(tag)
+        gate.wait(60)
+
+    # Leaves neither a doorbell nor the sweeper to start a run.
+    monkeypatch.setattr(transitions, "doorbells", [])
+    monkeypatch.setattr(transitions, "DOORBELL_GRACE", timedelta(hours=1))
+    client = connect(supports=["tasks"])
+    first, second, third = (client.call("render", tag=tag) for tag in "abc")
+    full, idle, unrelated = Runner(1, ["gpu"]), Runner(1, ["gpu"]), Runner(9, ["default"])
+    for runner in (full, idle, unrelated):
+        bus.subscribe(OVERFLOW, runner.relieve)
+    try:
+        for call in (first, second, third):
+            full.offer_ids([call.run_id])
+        wait_until(lambda: {"a", "b"} <= set(done), "the second run")
+        assert mcp.run(third).status == "queued"
+    finally:
+        gate.set()
+        for runner in (full, idle, unrelated):
+            bus.unsubscribe(OVERFLOW, runner.relieve)
+    mcp.wait()
+    assert sorted(done) == ["a", "b", "c"]
