@@ -44,6 +44,7 @@ class Exchange(Link):
     client = Client("", "", "", {})
     request_id: RequestId | None = None
     method = ""
+    body_size = 0
     meta = Meta()
     operation: Operation | None = None
     toolset = ""  # The one whose room it takes up, while it does.
@@ -85,6 +86,7 @@ class Exchange(Link):
             if (size := size + len(chunks[-1])) > limit:
                 raise _too_large(limit)
             if not message.get("more_body"):
+                self.body_size = size
                 return b"".join(chunks)
 
     def read_envelope(self, body: bytes) -> Envelope:

@@ -1,9 +1,9 @@
 """This process's open streams, and which events concern each. Lives on the event loop."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from django.conf import settings
@@ -13,14 +13,19 @@ from apps.access.callers import Identity
 from apps.catalog import registry
 from apps.endpoint import credentials
 from apps.endpoint.credentials import Credential
+from apps.endpoint.exchange import Exchange
 from apps.events import bus
 from apps.protocol.errors import ProtocolError, too_many
 from apps.protocol.wire import Json
 from apps.runs import transitions
-from apps.runtime import connections
+from apps.runtime import clock, connections
+from apps.traffic import policy
 
 RECHECK_PAUSE = 1.0
 FULL_PAUSE = 30.0
+# A stream keeps its request in memory, so a large one counts as several.
+BYTES_A_PLACE = 16 * 1024
+UPDATES_REMEMBERED = 1000
 
 
 class Listener:
@@ -66,56 +71,92 @@ class Hub:
         self._loop = asyncio.get_running_loop()
         self._by_credential: dict[Credential, set[Listener]] = {}
         self._by_interest: dict[Hashable, set[Listener]] = {}
-        self._task_subscribers: dict[str, Callable[[Json], None]] = {}
-        self._open_by_user: Counter[int] = Counter()
+        self._followed_tasks: dict[str, ExitStack] = {}
+        self._places_by_user: Counter[int] = Counter()
+        self._updates: deque[tuple[float, int]] = deque(maxlen=UPDATES_REMEMBERED)
         self._access_changed = False
         self._rechecking: asyncio.Task[None] | None = None
-        bus.subscribe(registry.TOPIC, partial(self._soon, self._on_catalog))
-        bus.subscribe(changes.TOPIC, partial(self._soon, self._on_access))
-        bus.subscribe(bus.RECONNECTED, partial(self._soon, self._on_reconnect))
+        self._following = ExitStack()
+        for topic, handler in (
+            (registry.TOPIC, self._on_catalog),
+            (changes.TOPIC, self._on_access),
+            (policy.CHANGED, self._on_rules),
+            (bus.RECONNECTED, self._on_reconnect),
+        ):
+            self._following.enter_context(bus.following(topic, handler))
 
-    def add(self, listener: Listener) -> None:
-        user_id, most = listener.identity.caller.user_id, settings.MCP_MAX_STREAMS_A_CALLER
-        if self._open_by_user[user_id] >= most:
+    def has_place_for(self, exchange: Exchange) -> bool:
+        assert exchange.caller
+        most: int = settings.MCP_MAX_STREAMS_A_CALLER
+        return self._places_by_user[exchange.caller.user_id] < most
+
+    @contextmanager
+    def place_for(self, exchange: Exchange) -> Iterator[None]:
+        """Count a response that stays open against its caller's cap."""
+        assert exchange.caller
+        if not self.has_place_for(exchange):
+            most = settings.MCP_MAX_STREAMS_A_CALLER
             raise too_many(f"{most:,} open streams for each caller", FULL_PAUSE)
-        self._open_by_user[user_id] += 1
+        user_id, places = exchange.caller.user_id, 1 + exchange.body_size // BYTES_A_PLACE
+        self._places_by_user[user_id] += places
+        try:
+            yield
+        finally:
+            self._places_by_user[user_id] -= places
+
+    @contextmanager
+    def keeping(self, exchange: Exchange, listener: Listener) -> Iterator[None]:
+        with self.place_for(exchange):
+            self._add(listener)
+            try:
+                yield
+            finally:
+                self._remove(listener)
+
+    def _add(self, listener: Listener) -> None:
         self._by_credential.setdefault(listener.credential, set()).add(listener)
         for interest in _interests(listener):
             self._by_interest.setdefault(interest, set()).add(listener)
-        for task_id in set(listener.task_ids) - self._task_subscribers.keys():
-            subscriber = partial(self._soon, partial(self._on_task, task_id))
-            self._task_subscribers[task_id] = subscriber
-            bus.subscribe(transitions.topic(task_id), subscriber)
+        for task_id in set(listener.task_ids) - self._followed_tasks.keys():
+            following = bus.following(transitions.topic(task_id), partial(self._on_task, task_id))
+            self._followed_tasks.setdefault(task_id, ExitStack()).enter_context(following)
         if callers.cached(listener.credential.value) is not listener.identity:
             self._on_access(None)  # Access may have changed while the caller was looked up.
         if self.closing:
             listener.end()
 
-    def remove(self, listener: Listener) -> None:
-        self._open_by_user[listener.identity.caller.user_id] -= 1
+    def _remove(self, listener: Listener) -> None:
         _discard(self._by_credential, listener.credential, listener)
         for interest in _interests(listener):
             _discard(self._by_interest, interest, listener)
         for task_id in listener.task_ids:
             if ("task", task_id) not in self._by_interest:
-                bus.unsubscribe(transitions.topic(task_id), self._task_subscribers.pop(task_id))
+                self._followed_tasks.pop(task_id).close()
 
-    def follow(self, listener: Listener, uris: list[str]) -> None:
-        """Change the resources of a listener that has been added, and has not been removed."""
+    def follow(self, listener: Listener, uris: list[str], since: float) -> None:
+        """Change the resources of a listener that is being kept, as of the moment `since`."""
         if listener in self._by_credential.get(listener.credential, ()):
-            self.remove(listener)
+            # An update can overtake the news of a subscription that another instance accepted.
+            missed = {mark for at, mark in self._updates if at >= since}
+            for uri in set(uris) - set(listener.uris):
+                if hash(uri) in missed:
+                    listener.tell("uri", uri)
+            self._remove(listener)
             listener.uris = uris
-            self.add(listener)
+            self._add(listener)
 
     def close(self) -> None:
         self.closing = True
-        for listeners in self._by_credential.values():
-            for listener in listeners:
-                listener.end()
+        for listener in self._everyone():
+            listener.end()
 
-    def _soon(self, handler: Callable[[Json], None], data: Json) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(handler, data)
+    def _everyone(self) -> Iterator[Listener]:
+        for listeners in self._by_credential.values():
+            yield from listeners
+
+    def _on_rules(self, _: Json) -> None:
+        for listener in self._everyone():
+            listener.tell("rules", "")
 
     def _on_task(self, task_id: str, _: Json) -> None:
         for listener in self._by_interest.get(("task", task_id), ()):
@@ -124,6 +165,8 @@ class Hub:
     def _on_catalog(self, event: Json) -> None:
         compiled = registry.current().toolsets.get(event["toolset"])
         team = compiled.toolset.team if compiled else event.get("team")  # It may be gone.
+        if event["uri"]:
+            self._updates.append((clock.timestamp(), hash(event["uri"])))
         interest = ("uri", event["uri"]) if event["uri"] else ("list", event["listing"])
         for listener in self._by_interest.get(interest, ()):
             if team and listener.identity.caller.may_use(event["toolset"], team):
@@ -131,10 +174,9 @@ class Hub:
 
     def _on_reconnect(self, _: Json) -> None:
         """Anything may have changed while Redis was away, and saying so costs only a re-read."""
-        for listeners in self._by_credential.values():
-            for listener in listeners:
-                for interest in _interests(listener):
-                    listener.tell(*interest)
+        for listener in self._everyone():
+            for interest in _interests(listener):
+                listener.tell(*interest)
 
     def _on_access(self, _: Json) -> None:
         self._access_changed = True
@@ -165,6 +207,8 @@ class Hub:
             if visible != catalog.visible_to(listener.identity.caller):
                 for listing in listener.listings:
                     listener.tell("list", listing)
+            if identity.caller.teams != listener.identity.caller.teams:
+                listener.tell("rules", "")  # An exception by team may have spared it.
             listener.identity = identity
 
 

@@ -1,5 +1,6 @@
 """`subscriptions/listen`: a stream that holds neither a thread nor a database connection."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from apps.protocol.wire import JsonObject
 from apps.runs.models import Run
 from apps.runtime import clock, connections, lanes
 from apps.tasks import actions, views
+from apps.traffic import policy
 
 KEEP_ALIVE = 15.0
 MAX_SUBJECTS = 1000
@@ -35,15 +37,11 @@ async def listen(exchange: Exchange, caller: Caller, request: Request) -> JsonOb
     credential = credentials.presented(exchange)
     listener = Listener(credential, await credentials.identify(credential))
     agreed = _agree(listener, wanted, tasks)
-    streams = hub.current()
-    streams.add(listener)
-    try:
+    with hub.current().keeping(exchange, listener):
         stream = Stream(exchange, listener, {SUBSCRIPTION_ID: request.id})
         await stream.send("subscriptions/acknowledged", {"notifications": agreed})
         tally.count(exchange)
         await stream.run()
-    finally:
-        streams.remove(listener)
     return {"_meta": {SUBSCRIPTION_ID: request.id}}
 
 
@@ -54,6 +52,7 @@ class Stream:
         self._meta = {"_meta": meta} if meta else {}
         self._told: dict[str, int] = {}  # By task: a hash of how it stood when last sent.
         self._finished: set[str] = set()
+        self._spoke_at = time.monotonic()
 
     async def run(self) -> None:
         listener = self._listener
@@ -63,22 +62,33 @@ class Stream:
                 kind, subject = next(iter(listener.unsent))
                 del listener.unsent[kind, subject]
                 await self.tell(kind, subject)
-                continue
-            await listener.wait(min(KEEP_ALIVE, left))
-            if not (listener.unsent or listener.ended):
-                await self._exchange.send_event(None)
+            # Many an event comes to nothing, so silence is counted from the last word.
+            elif (silence := time.monotonic() - self._spoke_at) < KEEP_ALIVE:
+                await listener.wait(min(KEEP_ALIVE - silence, left))
+            else:
+                await self.write(None)
                 await self.when_quiet()
 
     async def when_quiet(self) -> None:
         self._look_at_tasks()  # In case the bus lost an event.
-        try:
-            for subject in [self._exchange.client.protocol_version, *self._exchange.signals]:
-                tally.enforce(self._exchange, subject)
-        except tally.Retired:
+        self._end_if_retired()
+
+    def relies_on(self) -> list[str]:
+        """The subjects whose retirement ends the stream."""
+        return [self._exchange.client.protocol_version]
+
+    def is_refused(self, subject: str) -> bool:
+        return policy.refuses(subject, self._listener.identity.caller, self._exchange.client.name)
+
+    def _end_if_retired(self) -> None:
+        if any(map(self.is_refused, self.relies_on())):
             self._listener.end()
 
     async def send(self, method: str, params: JsonObject) -> None:
-        message = replies.notification(f"notifications/{method}", params | self._meta)
+        await self.write(replies.notification(f"notifications/{method}", params | self._meta))
+
+    async def write(self, message: bytes | None) -> None:
+        self._spoke_at = time.monotonic()
         await self._exchange.send_event(message)
 
     def _look_at_tasks(self) -> None:
@@ -88,7 +98,9 @@ class Stream:
 
     async def tell(self, kind: str, subject: str) -> None:
         caller = self._listener.identity.caller
-        if kind == "list":
+        if kind == "rules":
+            self._end_if_retired()
+        elif kind == "list":
             await self.send(f"{subject}/list_changed", {})
         elif kind == "uri" and _may_read(caller, subject):
             await self.send("resources/updated", {"uri": subject})

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from django.conf import settings
 
@@ -43,7 +43,6 @@ class Hold:
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._began = time.monotonic()
-        self._topic = ""
 
     async def until_ready(self) -> Run:
         visit = self._visit
@@ -57,25 +56,24 @@ class Hold:
             await self._pause(HEAD_START)
             if job.done() and (left := self._left_by(job)) and presenting.is_ready(visit, left):
                 return left
-            return await self._watch(job)
+            with ExitStack() as following:
+                return await self._watch(job, following)
         except BaseException:
             if not job.done():
                 self._desert()
             raise
         finally:
             job.cancel()
-            if self._topic:
-                bus.unsubscribe(self._topic, self._on_event)
 
-    async def _watch(self, job: "asyncio.Future[Run]") -> Run:
-        visit = self._visit
+    async def _watch(self, job: "asyncio.Future[Run]", following: ExitStack) -> Run:
+        visit, topic = self._visit, ""
         while True:
             working = not job.done()
             if not working:
                 self._left_by(job)
-            if visit.run_id and not self._topic:
-                self._topic = transitions.topic(visit.run_id)
-                bus.subscribe(self._topic, self._on_event)
+            if visit.run_id and not topic:
+                topic = transitions.topic(visit.run_id)
+                following.enter_context(bus.following(topic, self._on_event))
             if not visit.run_id:
                 if self._is_overdue(working):
                     if visit.at_stake:
@@ -136,8 +134,7 @@ class Hold:
         if progress:
             self._link.progress(*progress)
         else:
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._changed.set)
+            self._changed.set()
 
     def _desert(self) -> None:
         self._link.gone = True

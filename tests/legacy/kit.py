@@ -100,6 +100,7 @@ def office_of(request, *more):
         postgres, redis = map(request.getfixturevalue, ["postgres", "redis"])
         urls = [postgres.create_database(), redis.url]
     with Office(*urls) as office:
+        office.env |= getattr(request.module, "ENVIRONMENT", {})
         office.open(*more)
         yield office
         assert "Traceback" not in office.logs()

@@ -97,13 +97,15 @@ def test_the_stream_carries_list_changes_and_only_the_subscribed_resources(offic
         assert stream.next()["method"] == "notifications/tools/list_changed"
 
 
-def test_a_subscription_reaches_a_stream_that_is_open_elsewhere(office):
+def test_an_update_right_after_subscribing_reaches_a_stream_that_is_open_elsewhere(office):
     client = office.old()
     with client.listen() as stream:
-        client.request("resources/subscribe", uri="work://index")
-        client.visit(office.other)  # One instance's events arrive in order.
-        client.call("announce", uri="work://index")
-        assert stream.next()["params"] == {"uri": "work://index"}
+        # The last test's list change may still be on its way.
+        updates = (each["params"] for each in iter(stream.next, None) if each["params"])
+        for uri in (f"work://notes/quick{n}" for n in range(10)):
+            client.request("resources/subscribe", uri=uri)
+            client.call("announce", uri=uri)  # On the stream's own instance.
+            assert next(updates) == {"uri": uri}
 
 
 def test_another_teams_resource_cannot_be_subscribed_to(office):

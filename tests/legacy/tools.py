@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, field_validator
 
+from apps.traffic import buckets
 from mcpplatform import (
     Approval,
     Ask,
@@ -19,6 +20,9 @@ from mcpplatform import (
     Workflow,
 )
 from tests.support.ledger import Ledger
+
+if "FLUSH_INTERVAL" in os.environ:
+    buckets.FLUSH_INTERVAL = float(os.environ["FLUSH_INTERVAL"])
 
 ledger = Ledger(os.environ["LEDGER"])
 work = Toolset("work", prefix="")

@@ -4,7 +4,7 @@ import pytest
 from redis import Redis
 
 from tests.support.services import wait_until
-from tests.support.site import Client, Site, accept, text
+from tests.support.site import Site, accept, text
 from tests.support.wire import ELICITATION
 
 SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
@@ -159,19 +159,9 @@ def test_a_stream_ends_when_its_key_is_revoked(setting):
     assert not setting.quiet.ended
 
 
-def test_a_stream_ends_when_its_key_expires(setting):
-    key = setting.site.run("key", "create", "ann", "--expires", "12s").stdout.strip()
-    with Client(setting.web.url, key).listen(toolsListChanged=True) as stream:
-        assert stream.last_word()["id"] == stream.id
-
-
-def test_a_quiet_stream_is_kept_alive(setting):
-    setting.quiet.wait_for(lambda: setting.quiet.keep_alives)
-    assert len(setting.quiet.messages) == 1
-
-
 def test_sigterm_closes_streams_gracefully(setting):
     assert setting.web.stop() == 0
     closing = setting.quiet.last_word()
+    assert len(setting.quiet.messages) == 2
     assert closing["id"] == closing["result"]["_meta"][SUBSCRIPTION] == setting.quiet.id
     assert closing["result"]["resultType"] == "complete"

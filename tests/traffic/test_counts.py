@@ -11,6 +11,8 @@ from tests.support.site import RUN, YES, accept
 from tests.support.wire import Wire
 
 ALSO_RUNNING = ["worker"]
+# Spares each test a wait. test_rules.py relies on the real interval.
+ENVIRONMENT = {"FLUSH_INTERVAL": "0.2"}
 LATEST = "2026-07-28"
 INFO = "io.modelcontextprotocol/clientInfo"
 # Ten seconds are promised. A loaded machine gets more.
@@ -184,7 +186,7 @@ def test_made_up_names_methods_and_versions_make_few_rows(office):
 
 
 def test_counts_are_stored_on_shutdown(office):
-    leaving = office.other
+    leaving = office.serve(env={"FLUSH_INTERVAL": "3600"})
     client = Old([leaving], office.keys["user6"])
     client.initialize()
     for _ in range(7):

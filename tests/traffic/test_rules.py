@@ -63,8 +63,7 @@ def test_a_refusal_reaches_open_sessions_and_streams_and_can_be_reverted(office)
     assert (client.response.status_code, office.ledger.count("retired")) == (400, 0)
     assert not greets(office)
     assert office.api(f"traffic/rules/{JUNE}/revert/", {}).json()["mode"] == "allow"
-    time.sleep(EFFECTIVE_WITHIN)
-    assert all("result" in client.request("ping") for _ in range(2))
+    eventually(lambda: all("result" in client.request("ping") for _ in "ab"), "the way back")
 
 
 def test_a_team_or_a_client_can_be_excepted(office, rule):

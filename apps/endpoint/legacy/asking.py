@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from apps.authoring import Caller
-from apps.endpoint import methods, tally
+from apps.endpoint import hub, methods, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.legacy import forms
 from apps.endpoint.subscriptions import KEEP_ALIVE
@@ -26,6 +26,9 @@ from apps.runtime import connections, lanes
 # Shorter than a request state's life. A later reply still counts, but finds no request waiting.
 PATIENCE = 600.0
 POLL_INTERVAL = 0.5
+# In case the bus loses the reply, the run is read at a tenth of the time spent waiting.
+POLL_SHARE = 0.1
+SLOWEST_POLL = 5.0
 MAX_TRIES = 10
 
 _DISMISSED = {"action": "cancel"}
@@ -62,8 +65,14 @@ class Round:
 
     async def ask(self) -> Run | None:
         """Returns the run if it had to be left waiting."""
+        streams = hub.current()
+        if not streams.has_place_for(self._exchange):
+            return await self._find()
         try:
-            with bus.following(transitions.topic(self._run_id), lambda _: self._changed.set()):
+            with (
+                streams.place_for(self._exchange),
+                bus.following(transitions.topic(self._run_id), lambda _: self._changed.set()),
+            ):
                 await self._exchange.finish_notifying()
                 return await self._until_answered()
         except asyncio.CancelledError:
@@ -73,7 +82,7 @@ class Round:
 
     async def _until_answered(self) -> Run | None:
         began = spoke_at = time.monotonic()
-        run = await lanes.query(lookup.find, self._caller, self._run_id)
+        run = await self._find()
         asked_round = run and run.round
         while run and run.questions and run.round == asked_round:
             for question in run.questions:
@@ -83,12 +92,22 @@ class Round:
             if time.monotonic() - spoke_at > KEEP_ALIVE:
                 spoke_at = time.monotonic()
                 await self._exchange.send_event(None)
+            await self._pause(min((time.monotonic() - began) * POLL_SHARE, SLOWEST_POLL))
+            with suppress(ProtocolError, *connections.DATABASE_AWAY):
+                run = await self._find()
+        return None
+
+    async def _pause(self, seconds: float) -> None:
+        """Ends early on news of the run, and on a drain, which has no event."""
+        for _ in range(1 + int(seconds / POLL_INTERVAL)):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), POLL_INTERVAL)
-            self._changed.clear()
-            with suppress(ProtocolError, *connections.DATABASE_AWAY):
-                run = await lanes.query(lookup.find, self._caller, self._run_id)
-        return None
+            if self._changed.is_set() or draining.is_set():
+                break
+        self._changed.clear()
+
+    async def _find(self) -> Run | None:
+        return await lanes.query(lookup.find, self._caller, self._run_id)
 
     async def _send(self, question: Entry) -> None:
         asking = f"{self._nonce}.{question.attempt}"

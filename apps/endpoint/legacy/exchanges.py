@@ -30,7 +30,7 @@ class Part(Exchange):
     def __init__(self, whole: Exchange, aside: StreamSink, final: Sink) -> None:
         super().__init__(whole.scope, _never, _nowhere)
         self.caller, self.client, self.transport = whole.caller, whole.client, whole.transport
-        self.signals = whole.signals
+        self.signals, self.body_size = whole.signals, whole.body_size
         self._aside, self._final = aside, final
         adopt(self)
 

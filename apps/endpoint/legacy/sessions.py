@@ -62,6 +62,7 @@ async def find(caller: Caller, token: bytes) -> Session:
     else:
         until = time.monotonic() + TRUSTED_FOR
         session = await lanes.query(load, caller, token)
+        session.state.uris = []  # Only a stream reads them, and they can be large.
         if len(_cache) >= MAX_CACHED:
             _cache.clear()
         _cache[session.id] = _Cached(proof, session, until)
@@ -89,9 +90,15 @@ def change(session: Session, edit: Callable[[SessionState], object]) -> None:
         state.updated_at = clock.now()
         state.save()
         bus.publish(CHANGED, session.id)
-        bus.publish(topic(session.id), {"uris": state.uris, "ended": state.ended})
+        bus.publish(topic(session.id), news(state))
     if is_new:
         _forget_oldest(user_id)
+
+
+def news(state: SessionState) -> wire.JsonObject:
+    """What the session's stream needs to know."""
+    at = state.updated_at.timestamp()
+    return {"client": state.client, "uris": state.uris, "ended": state.ended, "at": at}
 
 
 def topic(session_id: str) -> str:

@@ -3,6 +3,7 @@
 from collections import deque
 from contextlib import suppress
 
+from apps.authoring import Client
 from apps.endpoint import credentials, hub, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.hub import Listener
@@ -12,7 +13,6 @@ from apps.events import bus
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json
 from apps.runtime import clock, connections, lanes
-from apps.traffic import policy
 from apps.traffic.signals import Feature
 
 # A reader that falls this far behind is cut off, since a response must not be silently dropped.
@@ -34,26 +34,20 @@ class SessionStream(Stream):
         listener = Listener(credential, await credentials.identify(credential))
         listener.listings = ["tools", "prompts", "resources"]
         stream = cls(exchange, listener, token)
-        with (
-            bus.following(stream._topic, stream._apply),
-            bus.following(policy.CHANGED, lambda _: listener.tell("rules", "")),
-        ):
+        with bus.following(stream._topic, stream._apply):
             await stream._stay_open(opening)
 
     async def _stay_open(self, opening: bytes) -> None:
-        exchange, streams = self._exchange, hub.current()
+        exchange = self._exchange
         # A message goes to one stream only, so this one replaces any other of its session.
         bus.publish(self._topic, {"opened_at": self._opened_at})
-        streams.add(self._listener)
-        try:
+        with hub.current().keeping(exchange, self._listener):
             await self._catch_up()
             exchange.cancel_on_disconnect()
             await exchange.send_raw(opening)
             tally.count(exchange)
             await self.run()
             await self._deliver_mail()
-        finally:
-            streams.remove(self._listener)
         await exchange.end_unanswered()
 
     async def when_quiet(self) -> None:
@@ -63,31 +57,30 @@ class SessionStream(Stream):
     async def tell(self, kind: str, subject: str) -> None:
         if kind == "mail":
             await self._deliver_mail()
-        elif kind == "rules":
-            await self.when_quiet()
-        elif kind != "uri" or not self._is_refused(Feature.RESOURCES_SUBSCRIBE):
+        elif kind != "uri" or not self.is_refused(Feature.RESOURCES_SUBSCRIBE):
             await super().tell(kind, subject)
 
-    def _is_refused(self, feature: Feature) -> bool:
-        return policy.refuses(feature, self._listener.identity.caller, self._exchange.client.name)
+    def relies_on(self) -> list[str]:
+        return [*super().relies_on(), *self._exchange.signals]
 
     async def _deliver_mail(self) -> None:
         while self._mail:
             self._unread -= len(self._mail[0])
-            await self._exchange.send_event(self._mail.popleft())
+            await self.write(self._mail.popleft())
 
     async def _catch_up(self) -> None:
         with suppress(ProtocolError, *connections.DATABASE_AWAY):
             session = await lanes.query(sessions.load, self._listener.identity.caller, self._token)
-            self._exchange.client = session.client
-            self._apply({"uris": session.state.uris, "ended": session.state.ended})
+            self._apply(sessions.news(session.state))
 
     def _apply(self, event: Json) -> None:
         listener = self._listener
+        if event.get("client"):
+            self._exchange.client = Client(*event["client"])
         if event.get("ended") or event.get("opened_at", 0) > self._opened_at:
             listener.end()
         elif "uris" in event and event["uris"] != listener.uris:
-            hub.current().follow(listener, event["uris"])
+            hub.current().follow(listener, event["uris"], max(event["at"], self._opened_at))
         elif "mail" in event and not listener.ended:
             self._mail.append(event["mail"].encode())
             self._unread += len(self._mail[-1])
