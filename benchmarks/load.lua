@@ -3,7 +3,8 @@
 
 local mode = os.getenv("LOAD_MODE")
 local addend = tonumber(os.getenv("LOAD_ADDEND"))
-local counter = tonumber(os.getenv("LOAD_FIRST"))
+local first = tonumber(os.getenv("LOAD_FIRST"))
+local counter = first
 local file = os.getenv("LOAD_FILE")
 
 local function split(template)
@@ -58,7 +59,7 @@ end
 function request()
   counter = counter + 1
   local number = string.format("%.0f", counter)
-  local value = #lines > 0 and lines[counter % #lines + 1] or number
+  local value = #lines > 0 and lines[(counter - first) % #lines + 1] or number
   local content = table.concat(body, mode == "sum" and number or value)
   return table.concat(head, value) .. "Content-Length: " .. #content .. "\r\n\r\n" .. content
 end

@@ -7,10 +7,9 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from django.contrib.auth.models import User
-from django.db.models import Q, QuerySet
 
-from apps.access import changes, keys
-from apps.access.models import Grant, Key, Membership, Scope
+from apps.access import changes, keys, rights
+from apps.access.models import Scope
 from apps.access.tokens import consents, issued, issuers
 from apps.access.tokens.models import Consent
 from apps.authoring import Caller
@@ -83,8 +82,9 @@ def for_run(user_id: int, credential: str) -> Caller | None:
     def load() -> Identity | None:
         kind, _, prefix = credential.partition(":")
         if kind == "key":
-            key = _usable_keys().filter(prefix=prefix, user_id=user_id).first()
-            return _identity(key.user, credential, key.scopes) if key else None
+            key = rights.usable_key("prefix", prefix)
+            is_theirs = key and key.user_id == user_id
+            return _identity(key.user, credential, key.scopes) if key and is_theirs else None
         if kind == "consent":
             given = consents.standing().filter(pk=prefix, user_id=user_id, user__is_active=True)
             return _of_consent(consent) if (consent := given.first()) else None
@@ -96,7 +96,7 @@ def for_run(user_id: int, credential: str) -> Caller | None:
 
 
 def _of_key(token: bytes) -> Identity | None:
-    key = _usable_keys().filter(digest=keys.digest(token)).first()
+    key = rights.usable_key("digest", keys.digest(token))
     if key is None or (key.expires_at and key.expires_at <= clock.now()):
         return None
     expires = key.expires_at.timestamp() if key.expires_at else math.inf
@@ -106,10 +106,6 @@ def _of_key(token: bytes) -> Identity | None:
 def _of_consent(consent: Consent, expires: float = math.inf) -> Identity:
     scopes = consent.scope.split()
     return _identity(consent.user, consent.credential, scopes, expires, consent.client_id)
-
-
-def _usable_keys() -> QuerySet[Key]:
-    return Key.objects.filter(revoked_at=None, user__is_active=True).select_related("user")
 
 
 def _through_cache(credential: object, load: Callable[[], Identity | None]) -> Identity | None:
@@ -139,13 +135,12 @@ def _make_room(cache: dict[object, Identity]) -> None:
 def _identity(
     user: User, credential: str, scopes: list[str], expires: float = math.inf, client_id: str = ""
 ) -> Identity:
-    teams = dict(Membership.objects.filter(user=user).values_list("team__name", "role"))
-    granted = Grant.objects.filter(Q(user=user) | Q(team__name__in=list(teams)))
+    teams, grants = rights.teams_and_grants(user.pk)
     caller = Caller(
         user_id=user.pk,
         username=user.username,
         teams=MappingProxyType(teams),
-        grants=frozenset(granted.values_list("toolset", flat=True)),
+        grants=grants,
         scopes=frozenset([*scopes, Scope.API] if Scope.OPERATE in scopes else scopes),
         credential=credential,
         client_id=client_id,

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -80,18 +81,22 @@ def _tools(count: int, options: Options, report: Report) -> None:
 def _callers(
     database: str, deployment: Deployment, server: Server, options: Options, report: Report
 ) -> None:
-    keys = json.loads(shell(deployment, _ADD_CALLERS))
+    keys = deque(json.loads(shell(deployment, _ADD_CALLERS)))
+
+    def in_turn(tool: str, seconds: int) -> wrk.Round:
+        done = wrk.add_with_keys(server, keys, tool, seconds)
+        keys.rotate(-done.calls)
+        return done
+
+    first = in_turn("add_async", 1)
+    report.rate(f"{database}, a caller's first call", first.rate, first.p99_ms, server.rss_mb())
+    show = partial(_show, server, options, report)
     for tool, work in {"add_async": "read-only", "add_recorded": "recorded"}.items():
-        for some in (keys[:1], keys):
-            load = partial(wrk.add_with_keys, server, some, tool)
-            # Once through, so that the figure is not that of a first sign-in.
-            calls, began = 0, time.monotonic()
-            while calls < len(some):
-                calls += load(WARM_UP_SECONDS).calls
-            if tool == "add_async" and some is keys:
-                first = calls / (time.monotonic() - began)
-                report.row(f"{database}, each caller's first call", f"{first:8,.0f} /s")
-            _show(server, options, report, f"{database}, {len(some):,} callers, {work}", load)
+        show(f"{database}, 1 caller, {work}", partial(wrk.add, server, tool))
+        calls = 0
+        while calls < CALLERS:
+            calls += in_turn(tool, WARM_UP_SECONDS).calls
+        show(f"{database}, {CALLERS:,} callers, {work}", partial(in_turn, tool))
 
 
 def _runs(
