@@ -97,9 +97,9 @@ def _drain_on_signals(engine: Engine) -> None:
         signal.signal(each, drain)
 
 
-def _close_connection(**_: object) -> None:
-    # Django gives each of its own requests a new thread, whose connection nothing would reuse.
-    connections.drop()
+def _release_connection(**_: object) -> None:
+    # Django gives each of its own requests a new thread.
+    connections.pass_on()
 
 
-request_finished.connect(_close_connection)
+request_finished.connect(_release_connection)

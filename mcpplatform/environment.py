@@ -67,6 +67,7 @@ def database(data_dir: Path) -> dict[str, Any]:
     except ValueError:
         raise ImproperlyConfigured("DATABASE_URL is not a valid URL.") from None
     if address.startswith("postgres"):
+        config["ENGINE"] = "apps.runtime.postgresql"
         # Without these, a host that has vanished holds a thread for many minutes.
         options = {"connect_timeout": 3, "tcp_user_timeout": 15_000, "keepalives_idle": 15}
         config["OPTIONS"] = {

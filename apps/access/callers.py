@@ -17,7 +17,7 @@ from apps.events import bus
 from apps.runtime import clock
 
 ANONYMOUS = "anonymous"
-MAX_CACHED = 50_000
+MAX_CACHED = 100_000
 # Bounds the reach of a change made behind the models' back, by SQL.
 MAX_AGE = 60.0
 
@@ -117,6 +117,8 @@ def _through_cache(credential: object, load: Callable[[], Identity | None]) -> I
     if identity := load():
         _make_room(cache)
         cache[credential] = identity
+        if (caller := identity.caller).credential.startswith("key:"):  # What `for_run` would load.
+            cache[caller.user_id, caller.credential] = identity._replace(expires=math.inf)
     return identity
 
 

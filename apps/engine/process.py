@@ -16,7 +16,7 @@ from apps.engine.execution import draining
 from apps.events import bus
 from apps.limits import rates
 from apps.runs import transitions
-from apps.runtime import clock, collector, connections, sealing, tracing
+from apps.runtime import clock, collector, connections, sealing, spares, tracing
 from apps.runtime.ticker import Ticker
 from apps.traffic import buckets, policy
 from apps.upstreams import serving
@@ -90,6 +90,7 @@ class Engine:
             self._heartbeat.beat_if_due()
 
     def _keep_in_step(self) -> None:
+        spares.close_stale()
         changes.poll()
         switches.load()
         in_force.load()

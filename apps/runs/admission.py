@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.db import IntegrityError, transaction
-from django.db.models import F
+from django.db.models import Count, F
 
 from apps.access import audit
 from apps.authoring import ToolError
@@ -16,6 +16,7 @@ from apps.runs import lookup, transitions, usage
 from apps.runs.models import IdempotencyKey, Run
 from apps.runs.states import FINISHED, KeySource, Status
 from apps.runtime import clock, commits, statements
+from apps.runtime.batching import Batcher
 from apps.runtime.connections import DATABASE_AWAY
 from apps.runtime.statements import Exists, Statement
 from apps.traffic.signals import Health
@@ -30,10 +31,14 @@ _MAX_TRIES = 5
 _UNLESS_TAKEN = "ON CONFLICT DO NOTHING"
 FULL_PAUSE = 30.0
 
-_open_runs = Quota(
-    lambda user_id: Run.objects.filter(user_id=user_id, status__in=set(Status) - FINISHED).count(),
-    lambda: settings.MCP_MAX_RUNS_A_CALLER,
-)
+
+def _count_open(user_ids: Sequence[int]) -> list[int]:
+    unfinished = Run.objects.filter(user_id__in=user_ids, status__in=set(Status) - FINISHED)
+    counts = dict(unfinished.values_list("user_id").annotate(count=Count("*")))
+    return [counts.get(user_id, 0) for user_id in user_ids]
+
+
+_open_runs = Quota(Batcher("quotas", _count_open).ask, lambda: settings.MCP_MAX_RUNS_A_CALLER)
 
 
 class KeyConflict(ToolError):

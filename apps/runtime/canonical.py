@@ -62,7 +62,7 @@ class Canonical:
         """`given` is the JSON that `value` came from, to tell a dataclass's defaults by."""
         if type(value) in _AS_THEY_ARE:
             return value
-        match _family(type(value)):
+        match _family(value.__class__):
             case "scalar":
                 return _scalar(value)
             case "mapping":
@@ -126,7 +126,7 @@ def leaves(value: Any) -> Iterator[Any]:
         item = pending.pop()
         if type(item) in _AS_THEY_ARE:
             continue
-        match _family(type(item)):
+        match _family(item.__class__):
             case "scalar" | "secret" | "enum":
                 yield item
             case "mapping":
@@ -138,7 +138,9 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def secrets_in(value: Any) -> list[Any]:
-    return [leaf.get_secret_value() for leaf in leaves(value) if _family(type(leaf)) == "secret"]
+    return [
+        leaf.get_secret_value() for leaf in leaves(value) if _family(leaf.__class__) == "secret"
+    ]
 
 
 def has_non_finite(value: Any) -> bool:
@@ -163,9 +165,9 @@ def _declared(model: type[BaseModel]) -> list[tuple[str, str, FieldInfo]]:
 
 
 def _fields(value: Any, omits: Omits | None = None, given: Json = None) -> dict[str, Any]:
-    if _family(type(value)) != "dataclass":
+    if _family(value.__class__) != "dataclass":
         found = dict(value.model_extra or ())
-        for name, key, field in _declared(type(value)):
+        for name, key, field in _declared(value.__class__):
             item = getattr(value, name)
             if not (omits and omits(value, name, field, item)):
                 found[key] = item

@@ -83,7 +83,14 @@ def drop_if_surplus() -> None:
     if database is None or database.in_atomic_block or len(_opened) <= settings.MCP_CONNECTIONS:
         return
     if not _thread.keeps:
-        drop()
+        pass_on()
+
+
+def pass_on() -> None:
+    """Like `drop`, but another thread that needs a connection in the next moment gets this one."""
+    if hand_over := getattr(_thread.database, "pass_on", None):
+        hand_over()
+    drop()
 
 
 def drop() -> None:

@@ -1,0 +1,56 @@
+"""Threads beyond MCP_CONNECTIONS keep no connection, and do not pay for a new one each time."""
+
+import psycopg
+import pytest
+
+from tests.support.services import wait_until
+from tests.support.wire import Wire
+
+pytestmark = pytest.mark.once
+
+TOOLS = """
+from django.db import connection
+from mcpplatform import Toolset
+
+db = Toolset("db", team="db")
+
+@db.tool(read_only=True)
+def backend(leave_open: bool = False) -> list[int]:
+    with connection.cursor() as cursor:
+        locks = "FROM pg_locks WHERE locktype = 'advisory'"
+        cursor.execute(f"SELECT pg_backend_pid(), count(*) {locks}")
+        found = cursor.fetchone()
+        if leave_open:
+            cursor.execute("BEGIN; SELECT pg_advisory_xact_lock(1)")
+    return list(found)
+"""
+
+
+@pytest.fixture(scope="module")
+def site(deploy, postgres, tmp_path_factory):
+    (tools := tmp_path_factory.mktemp("tools") / "db_tools.py").write_text(TOOLS)
+    url = postgres.create_database()
+    deployment = deploy(tools, database_url=url, env={"MCP_CONNECTIONS": "1"})
+    deployment.add_user("ann", "db")
+    with Wire(deployment.serve().url, deployment.key("ann")) as wire:
+        yield url, lambda **given: wire.result("db_backend", **given)["structuredContent"]["result"]
+
+
+def test_calls_share_connections_which_close_once_they_rest(site):
+    url, call = site
+    backends = [call()[0] for _ in range(40)]
+    assert len(set(backends)) < 20
+
+    def are_closed():
+        query = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND query LIKE '%%pg_locks%%'"
+        with psycopg.connect(url) as database:
+            return not database.execute(query, [backends[-1]]).fetchone()
+
+    wait_until(are_closed, "the spare connection to close")
+
+
+def test_a_connection_left_in_a_transaction_is_not_passed_on(site):
+    _, call = site
+    spoiled, _ = call(leave_open=True)
+    wait_until(lambda: call()[1] == 0, "its transaction to end")
+    assert spoiled not in {call()[0] for _ in range(5)}
