@@ -28,7 +28,8 @@ def keys_for(call: Call, run: Run) -> list[IdempotencyKey]:
         return keys.setdefault(slot, key)
 
     if (value := call.values.get(options.idempotency_key or "")) not in (None, ""):
-        add(KeySource.ARGUMENT, "argument", canonical.digest(value), str(canonical.masked(value)))
+        identity = canonical.digest(str(value) if type(value) is int else value)  # 5 is "5".
+        add(KeySource.ARGUMENT, "argument", identity, str(canonical.masked(value)))
     if options.dedupe:
         add(KeySource.DEDUPE, "dedupe", run.digest).expires_at = run.created_at + options.dedupe
     for source, text in call.keys.items():

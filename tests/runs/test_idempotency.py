@@ -215,3 +215,14 @@ def test_a_run_that_outlasts_its_dedupe_window_is_still_found(mcp, shop, connect
     mcp.approve(pending)
     assert client.call("wire").run_id == pending.run_id and done == [1]
     assert client.call("wire").run_id != pending.run_id
+
+
+def test_a_key_argument_is_one_key_as_a_number_and_as_text(shop, connect, done):
+    @shop.tool(idempotency_key="order")
+    def pay(order: int | str) -> None:
+        done.append(order)
+
+    client = connect()
+    client.call("pay", order=5)
+    assert "already used" in client.call("pay", order="5").text
+    assert done == [5]
