@@ -5,6 +5,7 @@ from django.conf import settings
 
 from apps.approvals import policies
 from apps.runs.models import Entry, Run
+from apps.upstreams.client.http import MAX_REPLY_BYTES
 from mcpplatform import Toolset
 from mcpplatform.testing import Request
 from tests.support.services import wait_until
@@ -98,6 +99,7 @@ def test_what_may_have_happened_is_in_doubt_and_what_was_refused_has_failed(mcp,
             Raw(502),
             Raw(200, b"{not json"),
             Raw(202),
+            said("x" * MAX_REPLY_BYTES),
             {"content": [{"type": "text"}]},
             {"error": {"code": -32603, "message": "Oops"}},
         ],

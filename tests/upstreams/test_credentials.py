@@ -1,5 +1,7 @@
 """An upstream's credentials go to it alone, and a caller's go nowhere."""
 
+import ssl
+import subprocess
 from base64 import b64encode
 
 import pytest
@@ -8,7 +10,9 @@ from apps.access.errors import InvalidChange
 from apps.access.models import AuditEvent
 from apps.upstreams import changes
 from apps.upstreams.addresses import Address
+from apps.upstreams.client import pool
 from apps.upstreams.models import Upstream
+from tests.support.services import HOST
 from tests.upstreams.kit import TEAM, Raw, Scripted, register, said, tool
 
 pytestmark = pytest.mark.once
@@ -57,6 +61,26 @@ def test_a_header_is_sealed_and_sent_in_place_of_the_callers_key(mcp, agent, ser
     assert agent.key not in str(server.seen)
     assert not any("cookie" in seen.headers for seen in server.received())
     assert "s3cret" not in str([*Upstream.objects.values(), *AuditEvent.objects.values()])
+
+
+def test_https_takes_a_certificate_that_is_trusted(agent, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=up"
+    files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName=IP:{HOST}"]
+    subprocess.run([*making.split(), *files], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server = Scripted(tool("pay"))
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    with server:
+        url = server.url.replace("http:", "https:")
+        with pytest.raises(InvalidChange, match="SSLCertVerificationError"):
+            register(url, header="X-Key: s3cret")
+        assert server.seen == []
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setattr(pool, "tls", ssl.create_default_context)  # Trust is read only once.
+        register(url)
+        assert agent.call("up_pay").value == "done"
 
 
 def test_no_redirect_is_followed(agent, server, stranger):

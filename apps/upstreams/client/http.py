@@ -1,10 +1,10 @@
 """HTTP to an upstream, with every failure sorted by whether the request may have been acted on."""
 
-import ssl
-from functools import cache, cached_property
+from functools import cached_property
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
+import httpcore2
 import httpx2
 import msgspec
 from mcp.client.oauth import ClientCredentialsAuth, OAuthError
@@ -14,14 +14,13 @@ from apps.protocol.errors import quote
 from apps.protocol.wire import JsonObject
 from apps.upstreams import shapes
 from apps.upstreams.addresses import Address
+from apps.upstreams.client.pool import Pool, tls
 
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 CONNECT_TIMEOUT = 5.0
-# Below what common servers allow. A write that meets a closing connection would be in doubt.
-KEEP_ALIVE = 1.5
 
-_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
-_tls = cache(ssl.create_default_context)
+_NEVER_SENT = (httpcore2.ConnectError, httpcore2.ConnectTimeout)
+_BROKEN = (httpcore2.NetworkError, httpcore2.ProtocolError, httpx2.RequestError)
 
 
 class Trouble(PerRequestError):
@@ -63,7 +62,7 @@ class Route:
                 client_id=address.client_id,
                 client_secret=address.client_secret,
                 scopes=address.scope.split(),
-                http_client_factory=lambda: httpx2.AsyncClient(verify=_tls(), trust_env=False),
+                http_client_factory=lambda: httpx2.AsyncClient(verify=tls(), trust_env=False),
             )
         except ValueError as error:
             raise Unsent(f"cannot be signed in to: {error}") from None
@@ -75,10 +74,9 @@ class Http(httpx2.AsyncClient):
             headers=route.address.headers | {"Accept-Encoding": "identity"},
             auth=route.auth,
             cookies=CookieJar(None if cookies else DefaultCookiePolicy(allowed_domains=[])),
-            verify=_tls(),
+            transport=Pool(),
             trust_env=False,
             timeout=httpx2.Timeout(None, connect=min(CONNECT_TIMEOUT, route.timeout / 2)),
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=KEEP_ALIVE),
         )
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
@@ -87,16 +85,16 @@ class Http(httpx2.AsyncClient):
             is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
             if is_stream and response.is_success:
                 return response
-            return _judged(response, await _read(response))
+            return _judged(await _read(response))
         except _NEVER_SENT as error:
             raise Unsent(f"could not be reached ({_cause(error)})") from None
         except OAuthError as error:
             raise Unsent(f"could not be signed in to: {quote(str(error))}") from None
-        except httpx2.RequestError as error:
+        except _BROKEN as error:
             raise Lost(f"broke the connection ({_cause(error)})") from None
 
 
-def _judged(response: httpx2.Response, body: bytes) -> httpx2.Response:
+def _judged(response: httpx2.Response) -> httpx2.Response:
     status, request = response.status_code, response.request
     if 300 <= status < 400:
         place = quote(response.headers.get("location", "").partition("?")[0])
@@ -107,22 +105,27 @@ def _judged(response: httpx2.Response, body: bytes) -> httpx2.Response:
     if status >= 500 and not is_probe:
         raise Lost(f"answered with HTTP {status}")
     if status >= 400 and request.method == "POST" and not is_probe:
-        raise TurnedAway(status, _error_in(body))
-    headers = response.headers.copy()
-    headers.pop("content-encoding", None)
-    return httpx2.Response(status, headers=headers, content=body, request=request)
+        raise TurnedAway(status, _error_in(response.content))
+    return response
 
 
-async def _read(response: httpx2.Response) -> bytes:
-    body = bytearray()
+async def _read(response: httpx2.Response) -> httpx2.Response:
+    """With its body in memory, if that is within the limit."""
+    headers, body = response.headers, bytearray()
+    is_plain = "content-encoding" not in headers and "transfer-encoding" not in headers
     try:
+        if is_plain and 0 <= int(headers.get("content-length", -1)) <= MAX_REPLY_BYTES:
+            await response.aread()
+            return response
         async for chunk in response.aiter_bytes():
             body += chunk
             if len(body) > MAX_REPLY_BYTES:
                 raise Lost(f"answered with over {MAX_REPLY_BYTES:,} bytes")
     finally:
         await response.aclose()
-    return bytes(body)
+    headers.pop("content-encoding", None)
+    status, request = response.status_code, response.request
+    return httpx2.Response(status, headers=headers, content=bytes(body), request=request)
 
 
 def _error_in(body: bytes) -> JsonObject | None:
