@@ -314,7 +314,7 @@ def test_nothing_is_open_without_a_login_the_scope_or_a_post_with_its_csrf_token
 
 
 def test_no_page_or_list_makes_more_queries_for_more_rows(office, rows):
-    from apps.access import keys
+    from apps.access import changes, keys
 
     clients = {"/api": office.api("admin").http, "/adm": office.console("admin")}
 
@@ -325,6 +325,7 @@ def test_no_page_or_list_makes_more_queries_for_more_rows(office, rows):
         return sum("mcp_access_revision" not in query["sql"] for query in queries)
 
     def counts():
+        changes.poll()  # Or the watch would empty the cache of access between two pages.
         clients["/adm"].get("/admin/catalog/")
         return {visit.url: count(visit) for visit in visits(rows) if not visit.is_post}
 

@@ -84,7 +84,7 @@ class Conversation:
                 if "task" in params and isinstance(result.get("task"), dict):
                     result = await self._await_task({"taskId": result["task"].get("taskId")})
             self._state = {"status": "completed", "result": result}
-        except (ProtocolError, Trouble) as error:
+        except Exception as error:  # Whatever it is, somebody is waiting to hear.
             self._failure = error
             self._state = {"status": "failed", "error": _as_error(error)}
         except asyncio.CancelledError:
@@ -192,7 +192,8 @@ def as_reply(view: JsonObject) -> JsonObject:
 def _as_error(error: Exception) -> JsonObject:
     if isinstance(error, ProtocolError):
         return error.to_wire()
-    return {"code": errors.INTERNAL_ERROR, "message": f"It {error}."}
+    cause = error if isinstance(error, Trouble) else f"met {type(error).__name__}"
+    return {"code": errors.INTERNAL_ERROR, "message": f"It {cause}."}
 
 
 def _visits(conversation: str) -> str:
