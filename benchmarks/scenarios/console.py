@@ -1,6 +1,5 @@
 """Every page and list route, over a million runs and 90 days of traffic on PostgreSQL."""
 
-import json
 import time
 from pathlib import Path
 from statistics import median
@@ -20,17 +19,14 @@ SLOWEST_SHOWN = 5
 # The admin's team is the busiest, and so is the member among callers.
 VIEWERS = {"superuser": "person2", "team admin": "person11", "member": "person1"}
 
-_SIGN_IN = f"""
-import json
+_SIGN_IN = """
 from django.contrib.auth.models import User
 from django.test import Client
 from apps.access import keys
 
-made = {{}}
-for user in User.objects.filter(username__in={list(VIEWERS.values())}):
-    (browser := Client()).force_login(user)
-    made[user.username] = browser.cookies["sessionid"].value, keys.create(user, ["api"])
-print(json.dumps(made))
+user = User.objects.get(username=input())
+(browser := Client()).force_login(user)
+print(browser.cookies["sessionid"].value, keys.create(user, ["api"]))
 """
 _TERMS = ["person1", "person199", "kit1_tool0", "kit1_tool5", "kit7_tool3", "tool3", "failed"]
 _TERMS += ["order-400", "ws_c4ca4238a0b923820dcc509a6f75849b", "err_0", "run_1", "nothing"]
@@ -87,13 +83,10 @@ def run(options: Options, report: Report) -> None:
 
 
 def measure(deployment: Deployment, options: Options, report: Report) -> None:
-    credentials = json.loads(shell(deployment, _SIGN_IN))
     root = deployment.serve().url.removesuffix("/mcp")
     for label, username in VIEWERS.items():
-        session, key = credentials[username]
-        headers = {"Cookie": f"sessionid={session}", "Authorization": f"Bearer {key}"}
-        with httpx.Client(base_url=root, headers=headers, trust_env=False, timeout=120) as http:
-            times = {path: _milliseconds(http, path, options.repeat) for path in _paths(http)}
+        with signed_in(deployment, root, username) as http:
+            times = {path: milliseconds(http, path, options.repeat) for path in _paths(http)}
         slowest = sorted(times, key=times.__getitem__, reverse=True)
         report.row(
             f"{label}, median of {len(times)} addresses", f"{median(times.values()):8.0f} ms"
@@ -102,6 +95,12 @@ def measure(deployment: Deployment, options: Options, report: Report) -> None:
         for rank, path in enumerate(slowest):
             if rank < SLOWEST_SHOWN or times[path] > TARGET_MS:
                 report.line(f"    {times[path]:6.0f} ms  {path}")
+
+
+def signed_in(deployment: Deployment, root: str, username: str) -> httpx.Client:
+    session, key = shell(deployment, _SIGN_IN, input=username).split()
+    headers = {"Cookie": f"sessionid={session}", "Authorization": f"Bearer {key}"}
+    return httpx.Client(base_url=root, headers=headers, trust_env=False, timeout=120)
 
 
 def _paths(http: httpx.Client) -> list[str]:
@@ -115,7 +114,7 @@ def _paths(http: httpx.Client) -> list[str]:
     return paths
 
 
-def _milliseconds(http: httpx.Client, path: str, repeat: int) -> float:
+def milliseconds(http: httpx.Client, path: str, repeat: int) -> float:
     times = []
     for _ in range(repeat):
         began = time.perf_counter()

@@ -12,7 +12,7 @@ from benchmarks import wrk
 from benchmarks.contest import WARM_UP_SECONDS
 from benchmarks.options import OURS, Options
 from benchmarks.report import Report
-from benchmarks.scenarios import listing
+from benchmarks.scenarios import console, listing
 from benchmarks.servers import TOOLS, Server, private_postgres
 from tests.support.deployment import Deployment
 from tests.support.seeding import shell
@@ -20,6 +20,10 @@ from tests.support.seeding import shell
 CALLERS = 10_000
 RUNS = 1_000_000
 _OLD_TIME = "0" * 28
+
+PAGES = ["/admin/", "/admin/catalog/", "/admin/people/", "/admin/runs/", "/admin/runs/?q=add"]
+PAGES += ["/admin/traffic/", "/api/v1/tools/", "/api/v1/people/", "/api/v1/runs/"]
+COMMANDS = ["check", "migrate", "key create bench", "traffic status"]
 
 _ADD_CALLERS = f"""
 import json
@@ -70,12 +74,13 @@ def run(options: Options, report: Report) -> None:
 
 
 def _tools(count: int, options: Options, report: Report) -> None:
-    with _installation(None, tools=count) as (_, server):
+    with _installation(None, tools=count) as (deployment, server):
         ready = time.monotonic() - server.web.started_at
         report.row(f"{count:,} tools, start", f"{ready:8.2f} s    RSS {server.rss_mb():4.0f} MB")
         show = partial(_show, server, options, report)
         show(f"{count:,} tools, read-only call", partial(wrk.add, server, "add_async"))
         show(f"{count:,} tools, whole listing", partial(listing.list_all, server, count=count))
+        _pages_and_commands(f"{count:,} tools", deployment, server, options, report)
 
 
 def _callers(
@@ -105,6 +110,22 @@ def _runs(
     shell(deployment, _ADD_RUNS)
     load = partial(wrk.add, server, "add_recorded")
     _show(server, options, report, f"{database}, {RUNS:,} runs, recorded", load)
+    _pages_and_commands(f"{database}, all that", deployment, server, options, report)
+
+
+def _pages_and_commands(
+    label: str, deployment: Deployment, server: Server, options: Options, report: Report
+) -> None:
+    with console.signed_in(deployment, server.web.url, "bench") as http:
+        pages = {path: console.milliseconds(http, path, options.repeat) for path in PAGES}
+    commands = {}
+    for command in COMMANDS:
+        began = time.monotonic()
+        deployment.run(*command.split())
+        commands[command] = 1000 * (time.monotonic() - began)
+    for kind, times in {"page or route": pages, "command": commands}.items():
+        slowest = max(times, key=times.__getitem__)
+        report.row(f"{label}, slowest {kind}", f"{times[slowest]:8,.0f} ms   {slowest}")
 
 
 def _show(
@@ -121,6 +142,6 @@ def _installation(database_url: str | None, tools: int = 0) -> Iterator[tuple[De
     env = {"MANY_TOOLS": str(tools)}
     with Deployment([TOOLS, listing.TOOLS], database_url, env=env) as deployment:
         deployment.migrate()
-        deployment.add_user("bench", "bench")
+        deployment.add_user("bench", "bench", superuser=True)
         key = deployment.key("bench")
         yield deployment, Server(deployment.serve(), key=key)
