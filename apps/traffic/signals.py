@@ -46,6 +46,7 @@ KINDS: dict[str, list[str]] = {
     "request": [REQUEST],
     "feature": [each.value for each in Feature],
     "health": [each.value for each in Health],
+    "execution": [EXECUTION],
     "llm": [each.value for each in LlmUse],
 }
 

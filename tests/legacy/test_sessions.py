@@ -216,6 +216,8 @@ def test_http_sse_is_off_until_it_is_allowed(office):
         assert client.send(message("nothing"))["error"]["code"] == -32601
         client.headers = bearer(office.keys["bob"])
         assert client.post(message("ping")).status_code == 404
+        client.url = f"{office.web.url}/sse?session=%ff%00"
+        assert client.post(message("ping")).status_code == 404
 
 
 def test_an_sse_client_that_reconnects_keeps_its_handshake(office):

@@ -63,6 +63,7 @@ def test_counts_are_exact_over_a_mixed_load(office):
     assert [row[n] for n in named] == ["http", "old", "1", "user0", "work", "work", "tools/call"]
     assert row["seconds"] > 0
     assert office.api(f"traffic/{row['id']}/").json() == row
+    expect(office, {"write": 50}, "tool", caller="user0", kind="execution", tool="write")
 
 
 def test_every_feature_is_counted(office):

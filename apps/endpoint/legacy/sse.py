@@ -37,7 +37,8 @@ async def _route(exchange: Exchange) -> None:
     origins.check(exchange)
     exchange.caller = (await credentials.identify(credentials.presented(exchange))).caller
     await tally.load_rules()
-    token = parse_qs(exchange.scope["query_string"]).get(b"session", [b""])[0]
+    query = parse_qs(exchange.scope["query_string"].decode("latin-1"))
+    token = query.get("session", [""])[0].encode()
     if exchange.scope["method"] == "GET":
         await _open(exchange)
     elif exchange.scope["method"] == "POST" and token:
