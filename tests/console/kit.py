@@ -148,9 +148,9 @@ class Office:
 
 @pytest.fixture
 def office(mcp):
-    from mcpplatform.asgi import _close_connection
+    from mcpplatform.asgi import _release_connection
 
     # These requests share a thread, so they can share its connection, which halves their cost.
-    request_finished.disconnect(_close_connection)
+    request_finished.disconnect(_release_connection)
     yield Office(mcp)
-    request_finished.connect(_close_connection)
+    request_finished.connect(_release_connection)
