@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 from django.db.models import Prefetch, QuerySet
+from django_filters import CharFilter
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.decorators import action
@@ -8,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from apps.api import pages
-from apps.api.base import Resource
+from apps.api.base import Filters, Resource
 from apps.approvals import decisions
 from apps.approvals.models import ApprovalRequest, Vote
 from apps.protocol.wire import JsonObject
@@ -74,11 +75,20 @@ class ApprovalDetailSerializer(ApprovalSerializer):
         return decisions.history(approval, self.context["request"].user)
 
 
+class ApprovalFilters(Filters):
+    run = CharFilter("run_id")
+    requester = CharFilter("requester__username")
+
+    class Meta:
+        model = ApprovalRequest
+        fields = ["status", "team", "tool"]
+
+
 class Approvals(Resource[ApprovalRequest]):
     serializer_class = ApprovalSerializer
     detail_serializer_class = ApprovalDetailSerializer
     pagination_class = pages.ByCreation
-    filterset_fields = ["status", "team", "tool"]
+    filterset_class = ApprovalFilters
 
     def get_queryset(self) -> QuerySet[ApprovalRequest]:
         visible = ApprovalRequest.objects.visible_to(self.user)

@@ -69,6 +69,7 @@ class RunFilters(Filters):
     team = Filters.by(searching.of_team)
     tool = Filters.by(lambda name, viewer: searching.of_tools([name], viewer))
     requester = Filters.by(lambda name, _: searching.of_caller(name))
+    argument = Filters.by(lambda text, _: searching.with_argument(text))
     stuck = BooleanFilter(method="whether")
     stranded = BooleanFilter(method="whether")
 

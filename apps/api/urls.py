@@ -1,7 +1,7 @@
 from django.urls import re_path
 from rest_framework.routers import DefaultRouter
 
-from apps.api import access, errors, history, reference, traffic
+from apps.api import access, errors, history, oauth, reference, traffic
 from apps.api.approvals import Approvals
 from apps.api.channels import Channels
 from apps.api.limits import Limits
@@ -32,6 +32,8 @@ router.register("workers", Workers, basename="worker")
 router.register("teams", access.Teams, basename="team")
 router.register("people", access.People, basename="person")
 router.register("keys", access.Keys, basename="key")
+router.register("connections", oauth.Connections, basename="connection")
+router.register("clients", oauth.Clients, basename="client")
 router.register("audit", history.AuditEvents, basename="audit")
 traffic.register(router)
 

@@ -3,10 +3,13 @@
 from copy import copy
 
 from django.contrib.auth.models import User
-from django.db.models import Q
+from django.db.models import Q, TextField
+from django.db.models.functions import Cast
+from django.db.models.lookups import IContains
 
 from apps.access import people
 from apps.catalog import registry
+from apps.protocol import wire
 from apps.protocol.versions import CALL_TOOL
 from apps.runs.models import Fault, IdempotencyKey, Run
 from apps.runs.states import FINISHED, Status
@@ -36,6 +39,11 @@ def keys_matching(term: str, viewer: User) -> Q:
     if runs := _by_key(term, viewer):
         return Q(text=term, run__in=runs)
     return _of_its_run(matching(term, viewer))
+
+
+def with_argument(text: str) -> Q:
+    """No index holds arguments. Every run is read, since a miss says that it never happened."""
+    return Q(IContains(Cast("arguments", TextField()), wire.encode(text).decode()[1:-1]))
 
 
 def of_caller(username: str) -> Q:

@@ -2,7 +2,8 @@
 
 import socketserver
 import threading
-from contextlib import contextmanager
+from base64 import b64decode
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from email import message_from_bytes, policy
 from http.server import BaseHTTPRequestHandler
@@ -126,6 +127,9 @@ class Hook(BaseHTTPRequestHandler):
 class Smtp(socketserver.StreamRequestHandler):
     def handle(self):
         self.wfile.write(b"220 ready\r\n")
+        self.take_mail()
+
+    def take_mail(self):
         for line in self.rfile:
             status = 250
             if line.upper().startswith(b"DATA"):
@@ -134,6 +138,28 @@ class Smtp(socketserver.StreamRequestHandler):
                 self.server.got.append(message_from_bytes(text, policy=policy.default))
                 status = self.server.statuses.pop(0) if self.server.statuses else 250
             self.wfile.write(b"%d noted\r\n" % status)
+
+
+class SecureSmtp(Smtp):
+    """TLS by the server's `context`: from the start if it is `implicit`, or else on request."""
+
+    def handle(self):
+        with suppress(OSError):
+            if not self.server.implicit:
+                self.wfile.write(b"220 ready\r\n")
+                self.rfile.readline()
+                self.wfile.write(b"250-noted\r\n250 STARTTLS\r\n")
+                assert self.rfile.readline().upper() == b"STARTTLS\r\n"
+                self.wfile.write(b"220 go on\r\n")
+            with self.server.context.wrap_socket(self.request, server_side=True) as secure:
+                self.rfile, self.wfile = secure.makefile("rb"), secure.makefile("wb", 0)
+                if self.server.implicit:
+                    self.wfile.write(b"220 ready\r\n")
+                self.rfile.readline()
+                self.wfile.write(b"250-noted\r\n250 AUTH PLAIN\r\n")
+                self.server.got.append(b64decode(self.rfile.readline().split()[-1]))
+                self.wfile.write(b"235 welcome\r\n")
+                self.take_mail()
 
 
 @contextmanager

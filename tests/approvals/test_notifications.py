@@ -4,6 +4,7 @@ import base64
 import hmac
 import json
 import re
+import ssl
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ from django.test import override_settings
 from apps.access.models import AuditEvent
 from apps.approvals import sending
 from apps.approvals.models import Channel, Delivery
-from tests.approvals.kit import Hook, Smtp, listening
+from tests.approvals.kit import Hook, SecureSmtp, Smtp, listening
+from tests.oauth.outside import make_certificate
 from tests.support.services import wait_until
 
 LOUD = "<!channel> @here <https://evil.example|x> www.evil.example\r\nBcc: a@evil.example"
@@ -101,6 +103,28 @@ def test_mail_that_is_refused_is_retried_and_in_the_end_shown_as_failed(office, 
         office.mcp.move_clock(seconds=11)
         until(status="failed")
     assert "The mail server answered 550." in office.page("admin", f"notifications/{channel}/")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("scheme", ["smtp+tls", "smtps"])
+def test_mail_and_its_password_go_over_tls_and_only_to_a_trusted_server(
+    office, scheme, tmp_path, monkeypatch
+):
+    certificate = make_certificate(tmp_path / "localhost.pem")
+    with listening(SecureSmtp) as server:
+        server.implicit, server.context = scheme == "smtps", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        server.context.load_cert_chain(certificate)
+        url = f"{scheme}://me:p%40ss@localhost:{server.server_address[1]}"
+        with override_settings(MCP_EMAIL_URL=url):
+            add(office, "email", "sales@example.com")
+            office.waiting()
+            until(problem__contains="SSLCertVerificationError")
+            assert server.got == []
+            monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+            office.mcp.move_clock(seconds=11)
+            until(status="sent")
+    login, letter = server.got
+    assert (login, letter["Subject"]) == (b"\0me\0p@ss", "Approval needed: pay")
 
 
 def test_a_receiver_that_hangs_holds_up_no_other_channel_and_no_run(office, hook):

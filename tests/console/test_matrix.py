@@ -77,9 +77,9 @@ RESOURCES = {
         {"revoke": {"requester", *ADMINS}}, EVERYONE,
     ),
     "consent": Resource(
-        "mcp_tokens_consent", None, {"requester", *ROOT}, {"revoke": {"requester", *ROOT}}
+        "mcp_tokens_consent", "connection", {"requester", *ROOT}, {"revoke": {"requester", *ROOT}}
     ),
-    "client": Resource("oauth2_provider_application", None, ROOT, {"remove": ROOT}, ROOT),
+    "client": Resource("oauth2_provider_application", "client", ROOT, {"remove": ROOT}, ROOT),
 }  # fmt: skip
 # These answer everyone who is signed in, each about their own rows, which other tests look into.
 OPEN_READS = ["admin:index", "api:traffic-summary", "api:traffic-features", "api:api-root"]
@@ -91,6 +91,7 @@ OPEN_READS += [
 ]
 BULK = ["admin:mcp_approvals_approvalrequest_reject_chosen", "api:approval-reject-all"]
 WITHOUT_DATA = ["admin:login", "admin:logout", "admin:app_list", "api:schema", "api:reference"]
+CONSOLE_MAKES = {"client"}
 CHANGING_NOTHING = {"preview", "call"}
 
 BODIES = {
@@ -232,7 +233,8 @@ def visits(rows):
             elif what != "make":
                 url, audited = reverse(name, args=[row]), what not in CHANGING_NOTHING
                 yield Visit(url, True, resource.actions[what], BODIES.get(what, {}), None, audited)
-            if what == "make" or (name.endswith("-list") and resource.made_by):
+            api_makes = name.endswith("-list") and resource.made_by and kind not in CONSOLE_MAKES
+            if what == "make" or api_makes:
                 yield Visit(reverse(name), True, resource.made_by, BODIES[kind])
     for name in OPEN_READS:
         yield Visit(reverse(name), False, EVERYONE)

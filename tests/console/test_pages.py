@@ -69,16 +69,6 @@ def test_the_reference_from_a_direct_call_finds_its_traceback(office):
     assert "direct-cause" in office.page("approver", f"errors/{reference}/")
 
 
-def test_a_runs_page_says_who_allowed_it_and_how_many_duplicates_it_absorbed(office):
-    call, _ = office.waiting()
-    office.agent.resend(call.request, 3)
-    office.mcp.approve(call, by="admin", reason="Checked the invoice")
-    page = office.page("requester", f"runs/{call.run_id}/")
-    assert "Duplicates absorbed: 3" in page
-    assert "Approved by <strong><bdi>admin</bdi></strong>: <bdi>Checked the invoice" in page
-    assert "paid Ada" in page
-
-
 def test_runs_are_found_by_id_caller_tool_and_status(office):
     (mine, _), doubt = office.waiting(), office.in_doubt()
     theirs, _ = office.waiting(agent=office.mcp.client("teammate"))
@@ -152,7 +142,14 @@ def test_odd_addresses_and_queries_never_give_a_500(office):
     _, approval = office.waiting()
     browser = office.console("root")
     queries = ["q=%00", "q=%ED%A0%80", "team=%00", "p=0", "p=x", f"p={10**30}", "o=9.x.-1", "all="]
-    queries += ["_popup=1", "_to_field=sealed", "_facets=1", "%00=1", "q=" + "x" * 60_000]
+    queries += [
+        "_popup=1",
+        "_to_field=sealed",
+        "_facets=1",
+        "%00=1",
+        "argument=%00",
+        "q=" + "x" * 60_000,
+    ]
     urls = [f"/admin/{section}/?{q}" for section in ("runs", "audit") for q in queries]
     urls += ["/admin/runs/%00/", "/admin/audit/x/", f"/admin/audit/{10**30}/", "/admin/search/?s=r"]
     urls += ["/admin/mcp_runs/", "/static/console", "/static/../settings.py", "/static/%00"]

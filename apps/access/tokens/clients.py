@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.db.models import QuerySet
 from oauth2_provider.models import Application
 
 from apps.access import audit, scopes
@@ -20,6 +21,11 @@ MAX_UNUSED = 5000
 class Made(NamedTuple):
     client_id: str
     secret: str  # Cannot be recovered afterwards. Empty for a public client.
+
+
+def visible_to(user: User) -> QuerySet[Application]:
+    rows: QuerySet[Application] = Application.objects.select_related("user")
+    return rows if user.is_superuser else rows.none()
 
 
 def find(client_id: str) -> Application:

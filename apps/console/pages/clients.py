@@ -33,14 +33,12 @@ class Clients(Section):
     when_empty = "Clients that you make, and those that introduce themselves, appear here."
     change_list_template = "console/clients_list.html"
     list_display = ["client", "kind", "when"]
-    list_select_related = ["user"]
     ordering = ["-id"]
     search_fields = ["name"]
     search_help_text = "Name or client id"
 
     def rows(self, user: User) -> QuerySet[Any]:
-        rows: QuerySet[Any] = Application.objects.all()
-        return rows if user.is_superuser else rows.none()
+        return clients.visible_to(user)
 
     def matching(self, term: str) -> Q:
         return Q(name__icontains=term) | Q(client_id=term)
@@ -73,7 +71,7 @@ class Clients(Section):
     def _new(self, request: HttpRequest) -> HttpResponse:
         if not self.is_listed(viewer(request)):
             raise Http404
-        context, status = {**self.admin_site.each_context(request), "title": "New client"}, 200
+        context, status = {**self.admin_site.each_context(request), "title": "Add a client"}, 200
         if request.method == "POST":
             try:
                 context["made"] = _create(cleaned(NewClient(request.POST)), viewer(request))

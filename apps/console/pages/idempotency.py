@@ -5,7 +5,8 @@ from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
-from apps.console.pages.section import Choice, Section, link
+from apps.console import story
+from apps.console.pages.section import Choice, Section, link, with_gist
 from apps.console.templatetags.console import badge, relative, visible
 from apps.runs import oversight, searching
 from apps.runs.models import IdempotencyKey
@@ -26,7 +27,8 @@ class Idempotency(Section):
     model = IdempotencyKey
     slug, title, icon = "idempotency", "Idempotency", "repeat_one"
     when_empty = "Calls with an idempotency key, and gated calls, appear here with their repeats."
-    list_display = ["key", "tool", "state", "caller", "replays", "conflicts", "first"]
+    list_display = ["key", "tool", "state", "caller", "duplicates", "replays", "conflicts", "first"]
+    gist_by = "run_id"
     list_filter = [ByHistory]
     exported = True
     ordering = ["-run_id"]
@@ -40,20 +42,20 @@ class Idempotency(Section):
         return searching.keys_matching(term, user)
 
     def page_context(self, row: IdempotencyKey, user: User) -> dict[str, Any]:
-        events = oversight.events(row.run, user)
+        journal, events = oversight.journal(row.run, user), oversight.events(row.run, user)
         return {
             "title": "Idempotency key",
             "key": row,
             "run": row.run,
-            "journal": oversight.journal(row.run, user),
-            "events": [event for event in events if event.action == "run.repeated"],
+            "effect": story.effect(row.run, journal),
+            "journal": story.timeline(journal, events),
         }
 
     def key(self, row: IdempotencyKey) -> str:
         return link(row, str(row))
 
     def tool(self, row: IdempotencyKey) -> str:
-        return visible(row.run.name)
+        return with_gist(visible(row.run.name), row)
 
     @display(description="First call")
     def state(self, row: IdempotencyKey) -> str:
@@ -61,6 +63,9 @@ class Idempotency(Section):
 
     def caller(self, row: IdempotencyKey) -> str:
         return visible(row.run.user.username)
+
+    def duplicates(self, row: IdempotencyKey) -> int:
+        return row.run.duplicates
 
     @display(description="First seen")
     def first(self, row: IdempotencyKey) -> str:

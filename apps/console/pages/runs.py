@@ -11,8 +11,18 @@ from django.utils.html import format_html
 from apps.approvals import decisions
 from apps.approvals.models import ApprovalRequest
 from apps.catalog.workers import Fleet
+from apps.console import story
 from apps.console.pages.approvals import ReasonForm
-from apps.console.pages.section import ByTeam, Choice, Section, cleaned, link, viewer
+from apps.console.pages.section import (
+    ByTeam,
+    Choice,
+    Section,
+    cleaned,
+    link,
+    search_term,
+    viewer,
+    with_gist,
+)
 from apps.console.templatetags.console import badge, relative, visible
 from apps.engine import settling
 from apps.protocol import wire
@@ -20,7 +30,7 @@ from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json
 from apps.runs import doubt, oversight, searching
 from apps.runs.models import Run
-from apps.runs.states import Status
+from apps.runs.states import Kind, Status
 from apps.workspaces import oversight as workspaces
 
 STUCK, STRANDED = "stuck", "stranded"
@@ -62,13 +72,26 @@ class ByToolsTeam(ByTeam):
         return searching.of_team(value, viewer(self.request))
 
 
+class ByArgument(Choice):
+    title = parameter_name = "argument"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        return []
+
+    def queryset(self, request: HttpRequest, rows: QuerySet[Run]) -> QuerySet[Run]:
+        text = self.value()
+        return rows.filter(searching.with_argument(search_term(text))) if text else rows
+
+
 class Runs(Section):
     model = Run
     slug, title, icon = "runs", "Runs and tasks", "timeline"
     when_empty = "A call that changes something or has to wait appears here. Plain reads do not."
     row_actions = ("cancel", "settle")
     list_display = ["tool", "state", "caller", "team", "duplicates", "began"]
-    list_filter = [ByStatus, ByToolsTeam]
+    list_filter = [ByStatus, ByToolsTeam, ByArgument]
+    change_list_template = "console/runs.html"
+    gist_by = "pk"
     exported = True
     ordering = ["-id"]
     search_fields = ["id"]
@@ -86,9 +109,11 @@ class Runs(Section):
         return {
             "title": "Run",
             "run": row,
-            "journal": journal,
-            "events": [event for event in events if event.action != "run.repeated"],
-            "repeats": [event for event in events if event.action == "run.repeated"],
+            "effect": story.effect(row, journal),
+            "decided": [
+                line for line in journal if line["kind"] == Kind.APPROVAL and line["value"]
+            ],
+            "journal": story.timeline(journal, events),
             "approvals": ApprovalRequest.objects.visible_to(user).filter(run=row),
             "faults": oversight.faults_visible_to(user).filter(
                 run_id=row.id,
@@ -116,7 +141,7 @@ class Runs(Section):
         return "Settled."
 
     def tool(self, row: Run) -> str:
-        return link(row, row.name)
+        return with_gist(link(row, row.name), row)
 
     @display(description="Status")
     def state(self, row: Run) -> str:

@@ -22,6 +22,7 @@ from unfold.paginator import InfinitePaginator
 
 from apps.access import administration
 from apps.access.errors import InvalidChange, NotAllowed
+from apps.console import story
 from apps.console.templatetags.console import page_of, visible
 from apps.runs import exports
 from apps.runtime.fields import storable
@@ -37,6 +38,16 @@ def viewer(request: HttpRequest) -> User:
 def link(row: Model, text: str) -> str:
     words = visible(Truncator(text[: 4 * _LINK_LENGTH]).chars(_LINK_LENGTH))
     return format_html('<a class="mcp-link" href="{}">{}</a>', page_of(row), words)
+
+
+def with_gist(heading: str, row: Any) -> str:
+    return format_html(
+        '<div>{}<small class="mcp-gist">{}</small></div>', heading, visible(row.gist)
+    )
+
+
+def search_term(text: str) -> str:
+    return storable(text.strip()[:_LONGEST_SEARCH])
 
 
 def cleaned(form: forms.Form) -> dict[str, Any]:
@@ -58,6 +69,8 @@ class Section(ModelAdmin):  # type: ignore[misc]
     list_actions: ClassVar[tuple[str, ...]] = ()
     id_pattern: ClassVar[str] = "[a-z0-9_]{1,64}"
     exported: ClassVar[bool] = False
+    # Where a row has its run's id, if the list shows the start of that run's arguments.
+    gist_by: ClassVar[str] = ""
 
     actions = None
     change_list_template = "console/list.html"
@@ -114,11 +127,17 @@ class Section(ModelAdmin):  # type: ignore[misc]
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
         return super().changelist_view(request, {"title": self.title})
 
+    def get_changelist_instance(self, request: HttpRequest) -> Any:
+        listing = super().get_changelist_instance(request)
+        if self.gist_by:
+            story.with_gists(listing.result_list, self.gist_by)
+        return listing
+
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return self.rows(viewer(request))
 
     def get_search_results(self, request: HttpRequest, rows: QuerySet[Any], term: str) -> Any:
-        term = storable(term.strip()[:_LONGEST_SEARCH])
+        term = search_term(term)
         return (rows.filter(self.searching(term, viewer(request))) if term else rows), False
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
@@ -153,7 +172,7 @@ class Section(ModelAdmin):  # type: ignore[misc]
 
     def _export(self, request: HttpRequest) -> Any:
         try:
-            rows = self.get_changelist_instance(request).queryset
+            rows = super().get_changelist_instance(request).queryset
         except IncorrectLookupParameters:
             raise BadRequest from None
         return exports.response(request, rows, self.slug)

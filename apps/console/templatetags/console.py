@@ -13,12 +13,15 @@ from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import SafeString, mark_safe
 from django.utils.timesince import timesince
 
+from apps.console import story
 from apps.protocol import wire
-from apps.protocol.wire import Json
-from apps.runs.states import Kind
+from apps.protocol.wire import Json, JsonObject
+from apps.runs.models import Run
+from apps.runs.states import Kind, State, Status
 from apps.runtime import clock
 
 register = template.Library()
+register.filter(story.with_gists)
 
 _UNUSUAL = re.compile(r"[^\n -~]")
 # Letters, marks and symbols by category, which nevertheless draw nothing.
@@ -55,6 +58,12 @@ def readable(value: Json, depth: int = 0) -> SafeString:
 def badge(state: str) -> SafeString:
     words = state.replace("_", " ").capitalize()
     return format_html('<span class="mcp-badge" data-state="{}">{}</span>', state, words)
+
+
+@register.filter
+def state_in(line: JsonObject, run: Run) -> str:
+    is_doubted = line["state"] == State.STARTED and run.status == Status.IN_DOUBT
+    return str(run.status if is_doubted else line["state"])
 
 
 @register.filter
