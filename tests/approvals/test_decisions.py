@@ -27,7 +27,7 @@ def test_approvers_deciding_at_once_give_one_decision(office):
         approved = first.json()["status"] == "approved"
         assert office.agent.result(call).is_error != approved
         assert office.done.count(f"payee {round_}") == approved
-        assert office.page("approver", f"runs/{call.run_id}/").count("<strong>approval.") == 1
+        assert sum(name.startswith("approval.") for name, _ in actions(office, call.run_id)) == 1
 
 
 def test_a_rejection_reaches_the_caller_with_its_reason(office):

@@ -157,3 +157,16 @@ def test_odd_addresses_and_queries_never_give_a_500(office):
     for reason in ("\x00", "x" * 2001):
         response = browser.post(f"/admin/approvals/{approval}/reject/", {"reason": reason})
         assert (response.status_code, "Reason: " in response.text) == (409, True)
+
+
+def test_an_unknown_parameter_is_refused_and_writes_no_line_of_its_own_in_the_log(office, caplog):
+    for query in ("_to_field=%0Aforged", "%0Aforged=1"):
+        assert office.console("teammate").get(f"/admin/runs/?{query}").status_code == 400
+    assert "forged" not in caplog.text
+
+
+def test_a_stale_form_says_that_nothing_was_changed(office):
+    _, approval = office.waiting()
+    browser = office.console("approver", enforce_csrf_checks=True)
+    response = browser.post(f"/admin/approvals/{approval}/approve/")
+    assert (response.status_code, "Nothing was changed" in response.text) == (403, True)

@@ -52,10 +52,10 @@ class Idempotency(Section):
         }
 
     def key(self, row: IdempotencyKey) -> str:
-        return link(row, str(row))
+        return with_gist(link(row, str(row)), row)
 
     def tool(self, row: IdempotencyKey) -> str:
-        return with_gist(visible(row.run.name), row)
+        return visible(row.run.name)
 
     @display(description="First call")
     def state(self, row: IdempotencyKey) -> str:

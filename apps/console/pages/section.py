@@ -7,6 +7,7 @@ from django import forms
 from django.contrib import messages
 from django.contrib.admin import ShowFacets, SimpleListFilter
 from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import ERROR_FLAG, PAGE_VAR, SEARCH_VAR
 from django.contrib.auth.models import User
 from django.core.exceptions import BadRequest
 from django.db.models import Model, Q, QuerySet
@@ -128,7 +129,7 @@ class Section(ModelAdmin):  # type: ignore[misc]
         return super().changelist_view(request, {"title": self.title})
 
     def get_changelist_instance(self, request: HttpRequest) -> Any:
-        listing = super().get_changelist_instance(request)
+        listing = self._listing(request)
         if self.gist_by:
             story.with_gists(listing.result_list, self.gist_by)
         return listing
@@ -139,10 +140,6 @@ class Section(ModelAdmin):  # type: ignore[misc]
     def get_search_results(self, request: HttpRequest, rows: QuerySet[Any], term: str) -> Any:
         term = search_term(term)
         return (rows.filter(self.searching(term, viewer(request))) if term else rows), False
-
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        # The admin would filter on any column, and so spell out the ones that are never shown.
-        return any(lookup == each.parameter_name for each in self.list_filter)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True
@@ -161,6 +158,14 @@ class Section(ModelAdmin):  # type: ignore[misc]
     def _route(self, name: str) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}_{name}"
 
+    def _listing(self, request: HttpRequest) -> Any:
+        # The admin would filter on any column, and so spell out the ones that are never shown.
+        # Its own refusals put the parameter in the log as it came.
+        filters = {each.parameter_name for each in self.list_filter}
+        if request.GET.keys() - filters - {SEARCH_VAR, PAGE_VAR, ERROR_FLAG}:
+            raise BadRequest
+        return super().get_changelist_instance(request)
+
     def _find(self, request: HttpRequest, object_id: str) -> Any:
         # A key of the wrong type matches nothing, instead of raising.
         is_key = object_id.isdigit() or self.opts.pk.get_internal_type() == "CharField"
@@ -172,7 +177,7 @@ class Section(ModelAdmin):  # type: ignore[misc]
 
     def _export(self, request: HttpRequest) -> Any:
         try:
-            rows = super().get_changelist_instance(request).queryset
+            rows = self._listing(request).queryset
         except IncorrectLookupParameters:
             raise BadRequest from None
         return exports.response(request, rows, self.slug)
