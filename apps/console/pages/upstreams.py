@@ -121,12 +121,12 @@ def _address(request: HttpRequest) -> Address:
     return Address(*(request.POST.get(each.name, "").strip() for each in fields(Address)))
 
 
-def _difference(tool: Tool) -> str:
+def _difference(tool: Tool) -> list[str]:
     before, after = (
         json.dumps(each, indent=2, sort_keys=True, ensure_ascii=False).split("\n") if each else []
         for each in (tool.accepted, tool.offered)
     )
     if len(before) + len(after) > MAX_LINES_COMPARED:
-        return "\n".join([*(f"-{line}" for line in before), *(f"+{line}" for line in after)])
+        return [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]
     lines = difflib.unified_diff(before, after, n=MAX_LINES_COMPARED, lineterm="")
-    return "\n".join(list(lines)[3:])  # Past the heading.
+    return list(lines)[3:]  # Past the heading.

@@ -78,6 +78,8 @@ def span_to(earlier: datetime, later: datetime) -> str:
 def relative(moment: datetime) -> SafeString:
     now = clock.now()
     words = f"in {span_to(now, moment)}" if moment > now else f"{span_to(moment, now)} ago"
+    if abs((now - moment).total_seconds()) < 1:
+        words = "just now"
     return format_html('<time title="{} UTC">{}</time>', f"{moment:%Y-%m-%d %H:%M:%S}", words)
 
 
