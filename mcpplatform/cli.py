@@ -3,13 +3,15 @@
 import argparse
 import logging
 import os
+import signal
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import django
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line
-from django.db import OperationalError
+from django.db import DatabaseError
 
 from mcpplatform import _authoring, environment
 
@@ -36,9 +38,18 @@ Each takes --help. Django's own commands work too: mcpplatform help
 
 
 def main() -> None:
-    arguments = _apply_early_options(sys.argv[1:])
+    try:
+        _dispatch(_apply_early_options(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _dispatch(arguments: list[str]) -> None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(USAGE, end="")
+        return None
+    if arguments[0] in ("--version", "version"):
+        print(version("mcpplatform"))
         return None
     try:
         _authoring()
@@ -56,7 +67,12 @@ def main() -> None:
         from mcpplatform.demo import configure
 
         configure()
-    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "mcpplatform.settings")
+    return _manage(arguments)
+
+
+def _manage(arguments: list[str]) -> None:
+    # One left in the shell by another project would have us migrate that project's database.
+    os.environ["DJANGO_SETTINGS_MODULE"] = "mcpplatform.settings"
     # Last, so that a team's modules can be imported but shadow nothing.
     sys.path.append(str(Path.cwd()))
     logging.captureWarnings(True)  # So that they follow MCP_LOG_FORMAT.
@@ -65,8 +81,12 @@ def main() -> None:
         execute_from_command_line(["mcpplatform", *arguments])
     except ImproperlyConfigured as error:
         sys.exit(f"Error: {error}")
-    except OperationalError as error:
-        sys.exit(f"Error: the database cannot be used: {str(error).splitlines()[0]}")
+    except DatabaseError as error:
+        if "--traceback" in arguments:
+            raise
+        where = "DATABASE_URL" if environment.text("DATABASE_URL") else "MCP_DATA_DIR"
+        cause = str(error).partition("\n")[0]
+        sys.exit(f"Error: the database cannot be used ({where}): {cause}")
 
 
 def _apply_early_options(arguments: list[str]) -> list[str]:
@@ -90,7 +110,7 @@ def _set_up() -> None:
         django.setup()
     except ModuleNotFoundError as error:
         missing = f"{error.name}."
-        if not any(f"{app}.".startswith(missing) for app in environment.items("MCP_APPS", ", ")):
+        if not any(f"{app}.".startswith(missing) for app in environment.apps("MCP_APPS")):
             raise
         from apps.authoring.errors import import_problem
 

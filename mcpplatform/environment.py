@@ -2,22 +2,31 @@
 
 import logging
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
+from django.http.request import split_domain_port
 
 MIN_SECRET_LENGTH = 32
 SQLITE_PATIENCE = 30
+# People type nines for "for ever", which dates and timers cannot hold.
+LONGEST = timedelta(days=100 * 365)
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# `docker run --env-file` passes quotes on, where a shell would remove them.
+_QUOTED = re.compile(r"""^"([^"]*)"$|^'([^']*)'$""")
 
 
 def text(name: str, default: str = "") -> str:
-    return os.environ.get(name, "").strip() or default
+    return _QUOTED.sub(r"\1\2", os.environ.get(name, "").strip()).strip() or default
 
 
 def items(name: str, separators: str = ",") -> list[str]:
@@ -42,6 +51,20 @@ def count(name: str, default: int) -> int:
     return max(1, int(number(name, default)))
 
 
+def duration(name: str, default: float, unit: str = "seconds") -> timedelta:
+    one = timedelta(**{unit: 1})
+    return one * min(number(name, default), LONGEST / one)
+
+
+def apps(name: str) -> list[str]:
+    """A shell completes a package's name as a folder's."""
+    found = [item.removeprefix("./").rstrip("/") for item in items(name, ", ")]
+    for app in found:
+        if not all(part.isidentifier() for part in app.split(".")):
+            raise ImproperlyConfigured(f"{name} takes dotted names, such as acme.crm, not {app!r}.")
+    return list(dict.fromkeys(found))
+
+
 def log_level(name: str, default: str) -> str:
     level = text(name, default).upper()
     if level not in logging.getLevelNamesMapping():
@@ -58,6 +81,41 @@ def url(name: str, *schemes: str) -> str:
     raise ImproperlyConfigured(f"{name} must be a URL that begins with {schemes[0]}://.")
 
 
+def public_url(name: str) -> str:
+    """Without the endpoint's path, which people copy along with the address."""
+    if not (value := url(name, "https", "http")):
+        return ""
+    parts = urlsplit(value)
+    if parts.query or parts.fragment or parts.username:
+        raise ImproperlyConfigured(f"{name} must have no user, query or fragment.")
+    return origin(value) + parts.path.removesuffix("/mcp")
+
+
+def origin(address: str) -> str:
+    """As a browser spells it."""
+    parts = urlsplit(address.lower())
+    return f"{parts.scheme}://{parts.netloc.removesuffix(_DEFAULT_PORTS.get(parts.scheme, ''))}"
+
+
+def origins(name: str) -> list[str]:
+    found = items(name, ", ")
+    with suppress(ValueError):
+        if all(urlsplit(item).netloc and "*" not in item for item in found):
+            return [origin(item) for item in found]
+    raise ImproperlyConfigured(f"{name} takes whole origins, such as https://app.example.com.")
+
+
+def hosts(name: str) -> list[str]:
+    """Each may come with a scheme, a port or a path, none of which Django compares."""
+    found = []
+    for item in items(name, ", "):
+        host, _ = split_domain_port(item.rpartition("://")[2].partition("/")[0].removeprefix("*"))
+        if not host and item != "*":
+            raise ImproperlyConfigured(f"{name} takes host names, not {item!r}.")
+        found.append(host or item)
+    return found
+
+
 def database(data_dir: Path) -> dict[str, Any]:
     address = text("DATABASE_URL")
     if address and not address.startswith(("postgres://", "postgresql://", "sqlite://")):
@@ -65,8 +123,12 @@ def database(data_dir: Path) -> dict[str, Any]:
     try:
         config: dict[str, Any] = environ.Env.db_url_config(address) if address else {}
     except ValueError:
-        raise ImproperlyConfigured("DATABASE_URL is not a valid URL.") from None
+        raise ImproperlyConfigured(
+            "DATABASE_URL is not a valid URL. In a password, write / as %2F."
+        ) from None
     if address.startswith("postgres"):
+        if not (config.get("NAME") or "service" in config.get("OPTIONS", {})):
+            raise ImproperlyConfigured("DATABASE_URL must end with a database's name: /NAME.")
         config["ENGINE"] = "apps.runtime.postgresql"
         # Without these, a host that has vanished holds a thread for many minutes.
         options = {"connect_timeout": 3, "tcp_user_timeout": 15_000, "keepalives_idle": 15}
@@ -80,6 +142,7 @@ def database(data_dir: Path) -> dict[str, Any]:
     else:
         config["ENGINE"] = "django.db.backends.sqlite3"
         config["NAME"] = config.get("NAME") or _private_file(data_dir / "db.sqlite3")
+        _require_writable(Path(config["NAME"]), "DATABASE_URL" if address else "MCP_DATA_DIR")
         config["OPTIONS"] = {
             "timeout": SQLITE_PATIENCE,
             # A deferred transaction that turns to writing fails at once instead of waiting.
@@ -99,7 +162,21 @@ def secret_key(data_dir: Path, *, cluster: bool) -> str:
         return key
     if cluster:
         raise ImproperlyConfigured("With REDIS_URL set, every process needs one MCP_SECRET_KEY.")
-    return _private_file(data_dir / "secret_key", secrets.token_hex(32)).read_text().strip()
+    path = _private_file(data_dir / "secret_key", secrets.token_hex(32))
+    try:
+        return path.read_text().strip()
+    except OSError as error:
+        message = f"MCP_DATA_DIR: {path} cannot be read: {error.strerror}."
+        raise ImproperlyConfigured(message) from None
+
+
+def _require_writable(file: Path, name: str) -> None:
+    """SQLite keeps its log beside the file, and its own errors name neither."""
+    folder = file.absolute().parent
+    if not os.access(folder, os.W_OK):
+        raise ImproperlyConfigured(f"{name}: the folder {folder} is missing or cannot be written.")
+    if file.exists() and not (file.is_file() and os.access(file, os.W_OK)):
+        raise ImproperlyConfigured(f"{name}: {file} is not a file that can be written.")
 
 
 def _private_file(path: Path, content: str = "") -> Path:

@@ -1,7 +1,6 @@
 """Settings, all from the environment. docs/configuration.md lists the variables."""
 
 import os
-from datetime import timedelta
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,10 +13,10 @@ MIB = 1024 * 1024
 
 MCP_DATA_DIR = Path(env.text("MCP_DATA_DIR", ".mcpplatform")).expanduser().resolve()
 MCP_TOOLS = env.items("MCP_TOOLS", f",{os.pathsep}")
-MCP_APPS = env.items("MCP_APPS", ", ")
-MCP_PUBLIC_URL = env.url("MCP_PUBLIC_URL", "https", "http").removesuffix("/mcp")
+MCP_APPS = env.apps("MCP_APPS")
+MCP_PUBLIC_URL = env.public_url("MCP_PUBLIC_URL")
 # For links, where there is no public address. `serve` sets it.
-MCP_LISTEN_URL = env.text("MCP_LISTEN_URL", "http://127.0.0.1:8000")
+MCP_LISTEN_URL = env.public_url("MCP_LISTEN_URL") or "http://127.0.0.1:8000"
 MCP_EMAIL_URL = env.url("MCP_EMAIL_URL", "smtp+tls", "smtps", "smtp")
 MCP_EMAIL_FROM = env.text(
     "MCP_EMAIL_FROM", f"mcpplatform@{urlsplit(MCP_PUBLIC_URL).hostname or 'localhost'}"
@@ -37,16 +36,16 @@ MCP_MAX_RUNS_A_CALLER = env.count("MCP_MAX_RUNS_A_CALLER", 50_000)
 MCP_MAX_WORKSPACES_A_CALLER = env.count("MCP_MAX_WORKSPACES_A_CALLER", 10_000)
 MCP_MAX_STREAMS_A_CALLER = env.count("MCP_MAX_STREAMS_A_CALLER", 20_000)
 MCP_METRICS_TOKEN = env.text("MCP_METRICS_TOKEN")
-MCP_HOLD = timedelta(seconds=env.number("MCP_HOLD_SECONDS", 25))
-MCP_DRAIN = timedelta(seconds=env.number("MCP_DRAIN_SECONDS", 60))
-MCP_RETENTION = timedelta(days=env.number("MCP_RETENTION_DAYS", 30))
-MCP_TRAFFIC_RETENTION = timedelta(days=env.number("MCP_TRAFFIC_DAYS", 400))
+MCP_HOLD = env.duration("MCP_HOLD_SECONDS", 25)
+MCP_DRAIN = env.duration("MCP_DRAIN_SECONDS", 60)
+MCP_RETENTION = env.duration("MCP_RETENTION_DAYS", 30, "days")
+MCP_TRAFFIC_RETENTION = env.duration("MCP_TRAFFIC_DAYS", 400, "days")
 
 MCP_OAUTH_SERVER = env.choice("MCP_OAUTH_SERVER", "on", "off") == "on"
 MCP_OAUTH_DOCUMENTS = env.choice("MCP_OAUTH_DOCUMENTS", "on", "off") == "on"
 MCP_OAUTH_SCOPE = " ".join(env.items("MCP_OAUTH_SCOPE", ', "')) or "mcp"
 MCP_OAUTH_TRUSTED_HOSTS = [host.lower() for host in env.items("MCP_OAUTH_TRUSTED_HOSTS")]
-MCP_TOKEN_LIFETIME = timedelta(seconds=env.number("MCP_TOKEN_SECONDS", 900))
+MCP_TOKEN_LIFETIME = env.duration("MCP_TOKEN_SECONDS", 900)
 MCP_ISSUERS = env.text("MCP_ISSUERS")
 
 MCP_LLM_URL = env.url("MCP_LLM_URL", "https", "http").removesuffix("/chat/completions")
@@ -54,7 +53,7 @@ MCP_LLM_KEY = env.text("MCP_LLM_KEY").removeprefix("Bearer ")
 if not (MCP_LLM_KEY.isascii() and MCP_LLM_KEY.isprintable()):
     raise ImproperlyConfigured("MCP_LLM_KEY must be one line of ASCII text.")
 MCP_LLM_MODEL = env.text("MCP_LLM_MODEL")
-MCP_LLM_TIMEOUT = timedelta(seconds=env.number("MCP_LLM_SECONDS", 120))
+MCP_LLM_TIMEOUT = env.duration("MCP_LLM_SECONDS", 120)
 
 REDIS_URL = env.url("REDIS_URL", "redis", "rediss")
 DATABASES = {"default": env.database(MCP_DATA_DIR)}
@@ -82,13 +81,11 @@ DEBUG = False
 SECRET_KEY = env.secret_key(MCP_DATA_DIR, cluster=bool(REDIS_URL))
 SECRET_KEY_FALLBACKS = env.items("MCP_OLD_SECRET_KEYS")
 
-_public = urlsplit(MCP_PUBLIC_URL.lower())
+_public = urlsplit(MCP_PUBLIC_URL)
 _public_hosts = [_public.hostname] if _public.hostname else []
-CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if MCP_PUBLIC_URL else []
-ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_public_hosts, *env.items("MCP_ALLOWED_HOSTS")]
-MCP_ALLOWED_ORIGINS = CSRF_TRUSTED_ORIGINS + [
-    origin.lower().rstrip("/") for origin in env.items("MCP_ALLOWED_ORIGINS")
-]
+CSRF_TRUSTED_ORIGINS = [env.origin(MCP_PUBLIC_URL)] if MCP_PUBLIC_URL else []
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *_public_hosts, *env.hosts("MCP_ALLOWED_HOSTS")]
+MCP_ALLOWED_ORIGINS = CSRF_TRUSTED_ORIGINS + env.origins("MCP_ALLOWED_ORIGINS")
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = _public.scheme == "https"
 if SECURE_SSL_REDIRECT:
     SECURE_SSL_HOST = _public.netloc

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import sysconfig
 import traceback
@@ -42,8 +43,10 @@ def load(source: str) -> list[Toolset]:
     path = Path(source).expanduser()
     if path.is_dir() and (path / "__init__.py").is_file() and not source.isidentifier():
         return _toolsets_from(source, partial(_import_file, path.resolve() / "__init__.py"))
-    if path.suffix != ".py" and len(path.parts) == 1:
+    if len(path.parts) == 1 and path.suffix != ".py" and not (path.suffix and path.is_file()):
         return _toolsets_from(source, partial(importlib.import_module, source))
+    if path.is_dir():
+        raise DefinitionError(f"{source}: it is a folder. Name the files in it.")
     if not path.is_file():
         raise DefinitionError(f"{source}: there is no such file.")
     return _toolsets_from(source, partial(_import_file, path.resolve()))
@@ -122,4 +125,6 @@ def _reason(error: BaseException) -> str:
         return import_problem(error)
     if isinstance(error, ImportError) and error.name == "apps":
         return import_problem(ModuleNotFoundError(name="apps.*"))
+    if re.search("null bytes|(?i:utf-8)", str(error)) and isinstance(error, SyntaxError):
+        return "it is not UTF-8 text. Save it as UTF-8."
     return f"{type(error).__name__}: {error.msg if isinstance(error, SyntaxError) else error}"

@@ -44,7 +44,7 @@ def _dump(adapter: TypeAdapter[Any], value: Any, warnings: str) -> Stored:
     shown = wire.decode(adapter.dump_json(value, fallback=handle_as_text, **options))
     if not (secrets := canonical.secrets_in(value)):
         return Stored(shown, "")
-    whole = _unmask(shown, adapter.dump_python(value, **options))
+    whole = unmask(shown, adapter.dump_python(value, **options))
     # A serializer of the author's may reveal them.
     return Stored(scrub_json(shown, secrets), sealing.seal(whole))
 
@@ -69,7 +69,7 @@ def handle_as_text(value: object) -> str:
     raise TypeError(f"A {type(value).__name__} cannot be turned into JSON.")
 
 
-def _unmask(shown: Json, value: Any) -> Json:
+def unmask(shown: Json, value: Any) -> Json:
     """`shown` with its secrets put back, from the same value dumped as Python objects."""
     if isinstance(value, SecretBytes):
         return value.get_secret_value().decode()
@@ -77,9 +77,9 @@ def _unmask(shown: Json, value: Any) -> Json:
         return canonical.revealed(value)
     if isinstance(shown, dict) and isinstance(value, dict):
         pairs = zip(shown.items(), value.values(), strict=True)
-        return {key: _unmask(item, original) for (key, item), original in pairs}
+        return {key: unmask(item, original) for (key, item), original in pairs}
     if isinstance(shown, list) and isinstance(value, list | tuple):
-        return [_unmask(*pair) for pair in zip(shown, value, strict=True)]
+        return [unmask(*pair) for pair in zip(shown, value, strict=True)]
     return shown
 
 

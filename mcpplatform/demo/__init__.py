@@ -14,7 +14,6 @@ def configure() -> None:
     """Call it before the settings load."""
     if ignored := [name for name in _IGNORED if os.environ.pop(name, "") not in ("", APP)]:
         print(f"The demo keeps to itself, and ignores {', '.join(ignored)}.", file=sys.stderr)
-    os.environ["DJANGO_SETTINGS_MODULE"] = "mcpplatform.settings"
     os.environ["MCP_APPS"] = APP
     os.environ["MCP_DATA_DIR"] = data_dir()
 

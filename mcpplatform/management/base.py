@@ -7,11 +7,16 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from django.apps import apps
+from django.conf import settings
 from django.core.management import BaseCommand, CommandError, call_command
 from django.core.management.base import OutputWrapper
 from django.db import connection
+from django.db.models import Model
 
 from apps.access.errors import InvalidChange, NotAllowed
+from apps.authoring.errors import DefinitionError
+from apps.catalog import registry
 from apps.endpoint import health
 from apps.runtime import clock
 
@@ -27,6 +32,10 @@ class PlatformCommand(BaseCommand):
 
     def check(self, *args: Any, **options: Any) -> None:
         """Django writes warnings straight to standard error, which would break a log of JSON."""
+        try:
+            registry.current()
+        except DefinitionError as error:
+            raise CommandError(str(error)) from None
         stderr, self.stderr = self.stderr, OutputWrapper(written := StringIO())
         try:
             super().check(*args, **options)
@@ -40,6 +49,8 @@ class PlatformCommand(BaseCommand):
             _migrate_sqlite()
         elif not health.is_migrated():
             raise CommandError("The database needs migrating. Run: mcpplatform migrate")
+        if "toolsets" in self.requires_system_checks:
+            _require_tables()
         try:
             self.run(**options)
         except (InvalidChange, NotAllowed) as error:
@@ -59,6 +70,28 @@ def _migrate_sqlite() -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not health.is_migrated():
             call_command("migrate", verbosity=0, skip_checks=True)
+
+
+def _require_tables() -> None:
+    """Or else a model with no migration would first show as an internal error in a call."""
+    for app in apps.get_app_configs():
+        if not any(f"{name}.".startswith(f"{app.name}.") for name in settings.MCP_APPS):
+            continue
+        for model in app.get_models():
+            if model._meta.managed and not _is_stored(model):
+                raise CommandError(
+                    f"The model {model._meta.label} is ahead of the database. Run: "
+                    f"mcpplatform makemigrations {app.label} && mcpplatform migrate"
+                )
+
+
+def _is_stored(model: type[Model]) -> bool:
+    table, introspection = model._meta.db_table, connection.introspection
+    if table not in introspection.table_names(include_views=True):
+        return False
+    with connection.cursor() as cursor:
+        columns = {column.name for column in introspection.get_table_description(cursor, table)}
+    return all(field.column in columns for field in model._meta.local_concrete_fields)
 
 
 def add_tools_option(parser: Any) -> None:

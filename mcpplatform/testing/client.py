@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from apps.protocol import versions
 from apps.protocol.wire import JsonObject
-from mcpplatform.testing import transport
+from mcpplatform.testing import transport, values
 from mcpplatform.testing.replies import Reply, Request
 
 __all__ = ["Client", "Reply", "Request"]
@@ -67,7 +65,7 @@ class Client:
 
     def start(self, request: Request) -> "Future[Reply]":
         """Send without waiting. Cancelling the future drops the connection."""
-        params = to_jsonable_python(request.params, by_alias=True, fallback=str)
+        params = values.as_json(request.params, by_alias=True)
         return transport.submit(self._exchange(request, params))
 
     async def _exchange(self, request: Request, params: JsonObject) -> Reply:

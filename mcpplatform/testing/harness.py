@@ -11,7 +11,6 @@ from unittest import mock
 
 from django.contrib.auth.models import User
 from django.db.models import Q
-from pydantic_core import to_jsonable_python
 
 from apps.access import keys, people
 from apps.access.models import Role
@@ -27,7 +26,7 @@ from apps.runs.doubt import Verdict
 from apps.runs.models import Run
 from apps.runs.states import Status
 from apps.runtime import clock
-from mcpplatform.testing import crashes, guard, sandbox
+from mcpplatform.testing import crashes, guard, sandbox, values
 from mcpplatform.testing.client import PATIENCE, Client, Reply
 from mcpplatform.testing.old_client import OldClient
 
@@ -124,7 +123,7 @@ class Harness:
     ) -> None:
         """The verdict is "happened" (with the step's `result`), "run_again" or "fail"."""
         self.wait()
-        run, value = self.run(call), to_jsonable_python(result, by_alias=False)
+        run, value = self.run(call), values.as_json(result, by_alias=False)
         settling.settle(run, Verdict(verdict), by=self._decider(by, run.team), result=value)
         self.wait()
 

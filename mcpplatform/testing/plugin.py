@@ -1,6 +1,7 @@
 """The pytest plug-in. Until a test asks for `mcp`, or apps are named, it does nothing."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_collection(session: pytest.Session) -> None:
     # A test module that imports models needs Django before any fixture has run.
-    if apps := session.config.getini("mcp_apps"):
-        from mcpplatform.testing import sandbox
+    apps = session.config.getini("mcp_apps")
+    if not apps and not os.environ.get("MCP_APPS", "").strip():
+        return
+    from django.core.exceptions import ImproperlyConfigured
 
+    from mcpplatform.testing import sandbox
+
+    # As the `mcpplatform` command does with its folder. Plain `pytest` has added nothing yet.
+    sys.path.append(str(session.config.rootpath))
+    try:
         sandbox.configure(apps)
+    except (ImproperlyConfigured, ModuleNotFoundError) as error:
+        raise pytest.UsageError(f"mcp_apps or MCP_APPS: {error}") from None
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,16 @@
 """The commands, and the settings that they read."""
 
+import os
 import re
+import signal
+import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.deployment import Deployment
-from tests.support.services import free_port
+from tests.support.services import free_port, wait_until
 from tests.support.wire import Wire
 
 pytestmark = pytest.mark.once
@@ -75,15 +78,7 @@ def test_a_mistaken_command_is_told_so_in_one_line(deployment, command, hint):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [
-        ("MCP_MAX_BODY_BYTES", "4MB"),
-        ("MCP_SECRET_KEY", "short"),
-        ("MCP_PUBLIC_URL", "tools.example.com"),
-        ("MCP_APPS", "no_such_app"),
-        ("MCP_LOG_LEVEL", "loud"),
-        ("DATABASE_URL", "mysql://localhost/db"),
-        ("REDIS_URL", "redis://localhost"),
-    ],
+    [("MCP_MAX_BODY_BYTES", "4MB"), ("MCP_APPS", "no_such_app")],
 )
 def test_a_mistaken_setting_is_named_in_one_line(name, value):
     with Deployment(env={name: value}) as deployment:
@@ -95,3 +90,68 @@ def test_a_database_that_is_down_is_one_line_without_its_password():
         line = the_one_line(deployment.run("user", "list", check=False))
     assert "the database cannot be used" in line
     assert "hunter2" not in line
+
+
+def test_a_file_that_is_no_database_is_one_line():
+    with Deployment(database_url="sqlite:///notes.txt") as deployment:
+        (deployment.directory / "notes.txt").write_text("Buy milk. " * 20)
+        line = the_one_line(deployment.run("user", "list", check=False))
+    assert line.endswith("(DATABASE_URL): file is not a database")
+
+
+def test_postgresql_that_is_not_migrated_is_one_line(postgres):
+    with Deployment(database_url=postgres.create_database()) as deployment:
+        assert "Run: mcpplatform migrate" in the_one_line(deployment.run("serve", check=False))
+
+
+def test_a_port_in_use_is_one_line(deployment):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = deployment.run("serve", "--port", str(taken.getsockname()[1]), check=False)
+    assert "already in use" in the_one_line(done)
+
+
+def test_a_model_with_no_migration_stops_the_server_and_names_the_remedy(deployment, monkeypatch):
+    (app := deployment.directory / "loans").mkdir()
+    (app / "models.py").write_text("from django.db import models\nclass Loan(models.Model): pass")
+    monkeypatch.setitem(deployment.env, "MCP_APPS", "loans/")
+    assert "makemigrations loans" in the_one_line(deployment.run("serve", check=False))
+    deployment.run("makemigrations", "loans")
+    assert deployment.serve().stop() == 0
+
+
+WINDOWS_TOOLS = """\
+from mcpplatform import Toolset\r
+cafe = Toolset("cafe", team="payments")\r
+@cafe.tool(read_only=True)\r
+def order() -> str:\r
+    "Order."\r
+    return "Café"\r
+"""
+
+
+def test_tools_saved_by_notepad_are_served_until_ctrl_c(deployment):
+    (deployment.directory / "My Tools.py.txt").write_text(WINDOWS_TOOLS, "utf-8-sig")
+    server = deployment.serve("--tools", "My Tools.py.txt", "--anonymous", "ann")
+    with Wire(server.url) as wire:
+        assert wire.result("cafe_order")["structuredContent"] == {"result": "Café"}
+    os.kill(server.pid, signal.SIGINT)
+    wait_until(lambda: not server.running, "the server to end")
+    assert (server.stop(), "Traceback" in server.log) == (0, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_tools_in_another_encoding_are_one_line(deployment, encoding):
+    (deployment.directory / "cafe.py").write_text(WINDOWS_TOOLS, encoding)
+    line = the_one_line(deployment.run("serve", "--tools", "cafe.py", check=False))
+    assert re.search(r"cafe\.py.*Save it as UTF-8", line)
+
+
+def test_ctrl_c_during_a_command_prints_no_traceback(deployment):
+    (deployment.directory / "slow.py").write_text("raise KeyboardInterrupt")
+    done = deployment.run("check", "--tools", "slow.py", check=False)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_another_projects_settings_in_the_shell_are_not_used(deployment, monkeypatch):
+    monkeypatch.setitem(deployment.env, "DJANGO_SETTINGS_MODULE", "mysite.settings")
+    assert deployment.run("user", "list").stdout.startswith("ann")

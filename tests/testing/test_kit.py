@@ -8,6 +8,7 @@ from typing import Annotated
 import pytest
 from django.conf import settings
 from django.db import connection
+from pydantic import BaseModel, SecretStr
 
 from apps.runtime import clock
 from mcpplatform import AsyncWorkflow, Context, Header, Workflow, starter
@@ -30,6 +31,20 @@ def test_the_client_mirrors_headers_and_collects_notifications(shop, connect):
     reply = connect("bob").call("where", region="Zürich")
     assert reply.value == "bob in Zürich"
     assert [each["params"]["progress"] for each in reply.notifications] == [1]
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+def test_the_client_sends_secrets_as_they_are_and_not_masked(shop, connect):
+    @shop.tool
+    def unlock(flow: Workflow, pin: SecretStr, logins: list[Login]) -> list[str]:
+        secrets = [pin, logins[0].password, flow.ask("again", "Again?", Login).password]
+        return [each.get_secret_value() for each in secrets]
+
+    asked = connect().call("unlock", pin=SecretStr("1234"), logins=[Login(password="abcd")])
+    assert asked.answer(again=Login(password="wxyz")).value == ["1234", "abcd", "wxyz"]
 
 
 def test_asking_for_the_value_of_an_unfinished_call_fails_the_test(shop, connect):
@@ -100,7 +115,7 @@ def test_steps_reads_and_imports_are_left_alone(shop, connect, effects, tmp_path
 
 def run_pytest(folder, **variables):
     return subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", "-p", "no:anyio"],
+        [sys.executable, "-Pm", "pytest", "-q", "-p", "no:hypothesispytest", "-p", "no:anyio"],
         cwd=folder,
         env=clean_environment() | {"PYTHONPATH": str(CHECKOUT), **variables},
         capture_output=True,
@@ -134,8 +149,9 @@ def write() -> int:
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(("ini", "variable"), [("mcp_apps = books", ""), ("", "books")])
 def test_the_starter_and_an_apps_models_pass_without_touching_the_operators_data(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, ini, variable
 ):
     monkeypatch.chdir(tmp_path)
     starter.main(["payroll"])
@@ -144,9 +160,10 @@ def test_the_starter_and_an_apps_models_pass_without_touching_the_operators_data
     (app / "models.py").write_text("from django.db import models\nclass Line(models.Model): pass")
     (app / "mcp_tools.py").write_text(APP_TOOLS)
     (tmp_path / "test_books.py").write_text(APP_TEST)
-    (tmp_path / "pytest.ini").write_text("[pytest]\nmcp_apps = books")
+    (tmp_path / "pytest.ini").write_text(f"[pytest]\n{ini}")
     ran = run_pytest(
         tmp_path,
+        MCP_APPS=variable,
         DATABASE_URL=f"sqlite:///{tmp_path}/operator.sqlite3",
         MCP_DATA_DIR=str(tmp_path / "operator"),
         DJANGO_SETTINGS_MODULE="mcpplatform.settings",

@@ -45,7 +45,9 @@ class Command(PlatformCommand):
                 people.set_active(people.find_user(options["name"]), action == "enable")
 
     def _add(self, options: dict[str, Any]) -> None:
-        password = sys.stdin.readline().rstrip("\r\n") if options["password_stdin"] else None
+        password = None
+        if options["password_stdin"]:  # Windows editors begin a file with a byte order mark.
+            password = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
         if password == "":
             raise CommandError("--password-stdin found no password on standard input.")
         with transaction.atomic():
