@@ -1,4 +1,5 @@
 import sys
+from getpass import getpass
 from typing import Any
 
 from django.contrib.auth.models import User
@@ -45,9 +46,7 @@ class Command(PlatformCommand):
                 people.set_active(people.find_user(options["name"]), action == "enable")
 
     def _add(self, options: dict[str, Any]) -> None:
-        password = None
-        if options["password_stdin"]:  # Windows editors begin a file with a byte order mark.
-            password = sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
+        password = _read_password() if options["password_stdin"] else None
         if password == "":
             raise CommandError("--password-stdin found no password on standard input.")
         with transaction.atomic():
@@ -62,3 +61,10 @@ class Command(PlatformCommand):
             notes = [f"{each.team}:{each.role}" for each in user.memberships.all()]
             notes += ["superuser"] * user.is_superuser + ["disabled"] * (not user.is_active)
             self.stdout.write(f"{user.username}\t{' '.join(notes)}")
+
+
+def _read_password() -> str:
+    if sys.stdin.isatty():
+        return getpass()
+    # Windows editors begin a file with a byte order mark.
+    return sys.stdin.readline().removeprefix("\ufeff").rstrip("\r\n")
