@@ -170,3 +170,9 @@ def test_a_stale_form_says_that_nothing_was_changed(office):
     browser = office.console("approver", enforce_csrf_checks=True)
     response = browser.post(f"/admin/approvals/{approval}/approve/")
     assert (response.status_code, "Nothing was changed" in response.text) == (403, True)
+
+
+def test_large_arguments_are_shown_whole_in_a_page_of_about_their_size(office):
+    _, approval = office.waiting(extra={"rows": [[0] * 500] * 200, "last": "the-end"})
+    page = office.page("approver", f"approvals/{approval}/")
+    assert "the-end" in page and page.count("0,") >= 99_800 and len(page) < 400_000

@@ -31,6 +31,9 @@ _BLANK = re.compile(
 )
 # Deeper than this, indentation would leave no room on a phone.
 _DEEPEST_LAYOUT = 4
+# Laid out item by item, JSON longer than this would take seconds and grow tenfold.
+_LONGEST_LAYOUT = 50_000
+_MOST_ITEMS = 1000
 
 
 @register.filter
@@ -44,8 +47,12 @@ def readable(value: Json, depth: int = 0) -> SafeString:
     """JSON as nested lists. Nothing is left out: an approval covers what the approver saw."""
     if isinstance(value, str) and value.strip():
         return format_html('<span class="mcp-text">{}</span>', visible(value))
-    if not value or not isinstance(value, dict | list) or depth >= _DEEPEST_LAYOUT:
-        return format_html('<code class="mcp-text">{}</code>', visible(wire.encode(value).decode()))
+    text = wire.encode(value)
+    is_structure = isinstance(value, dict | list) and 0 < len(value) <= _MOST_ITEMS
+    if not is_structure or depth >= _DEEPEST_LAYOUT:
+        return format_html('<code class="mcp-text">{}</code>', visible(text.decode()))
+    if len(text) > _LONGEST_LAYOUT:
+        depth = _DEEPEST_LAYOUT
     if isinstance(value, list):
         items = format_html_join("", "<li>{}</li>", ([readable(each, depth + 1)] for each in value))
         return format_html('<ol class="mcp-items">{}</ol>', items)
