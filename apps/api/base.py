@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from django.contrib.auth.models import User
 from django.db.models import Model, Q
-from django_filters import CharFilter, FilterSet
+from django_filters import CharFilter, FilterSet, IsoDateTimeFilter
 from drf_spectacular.utils import extend_schema
 from rest_framework.decorators import action
 from rest_framework.exceptions import ParseError
@@ -17,6 +17,7 @@ from rest_framework.viewsets import ReadOnlyModelViewSet
 from apps.protocol import wire
 from apps.protocol.errors import ProtocolError
 from apps.runs import exports
+from apps.runtime.fields import Moment
 
 M = TypeVar("M", bound=Model)
 _LONGEST_TERM = 500  # SQLite refuses a very long pattern.
@@ -36,6 +37,10 @@ class _ByCondition(CharFilter):  # type: ignore[misc]
 
     def filter(self, rows: Any, text: str) -> Any:
         return rows.filter(self._condition(text, self.parent.request.user)) if text else rows
+
+
+class MomentFilter(IsoDateTimeFilter):  # type: ignore[misc]
+    field_class = Moment
 
 
 class Resource(ReadOnlyModelViewSet[M]):

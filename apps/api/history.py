@@ -1,12 +1,12 @@
 """What is only read: idempotency keys, errors and the audit log."""
 
 from django.db.models import QuerySet
-from django_filters import CharFilter, IsoDateTimeFilter, NumberFilter
+from django_filters import CharFilter, NumberFilter
 from rest_framework import serializers
 
 from apps.access.models import AuditEvent
 from apps.api import pages
-from apps.api.base import Exported, Filters, Resource
+from apps.api.base import Exported, Filters, MomentFilter, Resource
 from apps.protocol.wire import JsonObject
 from apps.runs import oversight, searching
 from apps.runs.models import Fault, IdempotencyKey
@@ -73,7 +73,7 @@ class FaultDetailSerializer(FaultSerializer):
 class FaultFilters(Filters):
     q = Filters.by(lambda term, _: oversight.faults_matching(term))
     team = CharFilter()
-    since = IsoDateTimeFilter("at", "gte")
+    since = MomentFilter("at", "gte")
 
 
 class Faults(Resource[Fault]):

@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib.auth.models import User
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.http import Http404
-from django_filters import CharFilter, ChoiceFilter, FilterSet, IsoDateTimeFilter
+from django_filters import CharFilter, ChoiceFilter, FilterSet
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.exceptions import ValidationError
@@ -15,7 +15,7 @@ from rest_framework.routers import BaseRouter
 
 from apps.access.errors import InvalidChange
 from apps.api import pages
-from apps.api.base import Resource
+from apps.api.base import MomentFilter, Resource
 from apps.protocol.wire import JsonObject
 from apps.traffic import reports, retirement, signals
 from apps.traffic.buckets import TOTALS
@@ -43,8 +43,8 @@ class BucketSerializer(serializers.ModelSerializer[Bucket]):
 class BucketFilters(FilterSet):  # type: ignore[misc]
     kind = ChoiceFilter(choices=[(kind, kind) for kind in signals.KINDS], method="of_kind")
     caller = CharFilter(method="of_caller")
-    since = IsoDateTimeFilter("start", "gte")
-    until = IsoDateTimeFilter("start", "lt")
+    since = MomentFilter("start", "gte")
+    until = MomentFilter("start", "lt")
 
     class Meta:
         model = Bucket

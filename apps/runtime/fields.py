@@ -1,7 +1,9 @@
-"""Columns that hold whatever a caller sent, the same way on every database."""
+"""Columns and form fields that hold whatever a caller sent, the same way on every database."""
 
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from django import forms
 from django.db import models
 
 from apps.protocol import wire
@@ -25,6 +27,17 @@ class JsonText(_Text):
 
     def get_prep_value(self, value: Any) -> str | None:
         return None if value is None else wire.encode(value).decode()
+
+
+class Moment(forms.DateTimeField):
+    """In UTC, since PostgreSQL refuses offsets that Python accepts."""
+
+    def to_python(self, value: Any) -> datetime | None:
+        moment: datetime | None = super().to_python(value)
+        try:
+            return moment and moment.astimezone(UTC)
+        except OverflowError:
+            raise forms.ValidationError(self.error_messages["invalid"], code="invalid") from None
 
 
 def storable(text: str) -> str:

@@ -94,3 +94,11 @@ def test_a_revoked_or_malformed_key_is_refused(office):
     for each in (key, "nonsense", "é"):
         response = Api(each).get("runs/")
         assert (response.status_code, response["WWW-Authenticate"][:6]) == (401, "Bearer")
+
+
+def test_a_time_may_have_any_offset_that_keeps_it_in_the_calendar(office):
+    reference, api = office.reference(office.in_doubt()), office.api("root")
+    assert api.ids("errors/", since="2000-01-01T00:00+23:00") == [reference]
+    assert api.get("traffic/", until="0001-01-01T00:00+23:00").status_code == 400
+    form = {"mode": "warn", "sunset": "2999-01-01T00:00+23:00"}
+    assert office.console("root").post("/admin/traffic/roots/apply/", form).status_code == 302

@@ -9,6 +9,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from apps.console import charts
 from apps.console.pages.section import Section, cleaned, viewer
 from apps.protocol.versions import LATEST
+from apps.runtime.fields import Moment
 from apps.traffic import reports, retirement, signals
 from apps.traffic.models import Bucket, Rule
 from apps.traffic.signals import Health
@@ -29,9 +30,9 @@ _HEALTH = {
 class RuleForm(forms.Form):
     mode = forms.ChoiceField(choices=Rule.Mode.choices)
     percent = forms.IntegerField(required=False)
-    starts_at = forms.DateTimeField(required=False)
-    ends_at = forms.DateTimeField(required=False)
-    sunset = forms.DateTimeField(required=False)
+    starts_at = Moment(required=False)
+    ends_at = Moment(required=False)
+    sunset = Moment(required=False)
     except_teams = forms.CharField(required=False)
     except_clients = forms.CharField(required=False)
 
