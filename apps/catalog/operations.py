@@ -34,6 +34,7 @@ class Operation:
     listed = True
     notice: str | None = None  # Why no call of it may start.
     repeatable = False  # Whether an identical call, once this one is delivered, is a new one.
+    has_marks = False  # Whether an admin can change its options while it has runs under way.
     glance: "Operation | None" = None  # Tried first, with no run. It gives up if it has to wait.
     # Completes every argument, given the context, the name that was asked about and the params.
     suggest: Callable[[BaseContext, str, JsonObject], Awaitable[JsonObject]] | None = None

@@ -40,7 +40,7 @@ def run(execution: Execution) -> JsonObject:
         execution.store.open(handle)
     if execution.handles:
         current_workspaces.set(GateContext(execution))
-    if operation.options.confirm:
+    if _confirms_first(execution):
         waits.ask(execution, {"confirm": Confirm(_confirmation(execution))}, gate=True)
     if operation.in_background:
         waits.detach(execution)
@@ -51,6 +51,12 @@ def run(execution: Execution) -> JsonObject:
     result = _workflow(execution) if operation.signature.is_workflow else _plain(execution)
     execution.journal.require_all_met()
     return result
+
+
+def _confirms_first(execution: Execution) -> bool:
+    if execution.operation.has_marks and (first := execution.journal.upcoming):
+        return first.kind == Kind.CONFIRM
+    return bool(execution.operation.options.confirm)
 
 
 def _confirmation(execution: Execution) -> str:

@@ -19,6 +19,7 @@ from apps.engine.execution import Execution
 from apps.engine.stops import Misuse
 from apps.protocol.requests import LogLevel
 from apps.protocol.wire import JsonObject
+from apps.runs.models import Entry
 from apps.runs.states import Kind
 from apps.runtime import canonical
 
@@ -89,6 +90,11 @@ class RunContext(ReadOnlyContext):
 
 
 class RunWorkflow(RunContext, Workflow):
+    @property
+    def upcoming(self) -> Entry | None:
+        """What replay must meet next. Not for authors: it is for the relay of an upstream."""
+        return self.execution.journal.upcoming
+
     def step(self, name: str, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._perform(Kind.STEP, name, fn, args, kwargs)
 

@@ -69,7 +69,7 @@ def refresh(upstream: Upstream, *, by: User | None) -> None:
     _require_admin(upstream, by)
     began = clock.now()
     try:
-        survey = _survey(Address.unseal(upstream.sealed), upstream.timeout)
+        survey = _survey(Address.unseal(upstream.sealed), upstream.timeout, is_new=False)
     except (InvalidChange, sealing.Unsealable) as error:
         offers.record_problem(upstream, str(error), began)
         raise InvalidChange(str(error)) from None
@@ -132,18 +132,19 @@ def find(name: str) -> Upstream:
     return upstream
 
 
-def _survey(address: Address, timeout: int) -> "Survey":
+def _survey(address: Address, timeout: int, *, is_new: bool = True) -> "Survey":
     address.check()
     if not 1 <= timeout <= MAX_TIMEOUT:
         raise InvalidChange(f"The timeout is 1 to {MAX_TIMEOUT} seconds.")
-    from apps.upstreams.client import http, surveys
+    from apps.upstreams.client import http, surveys, troubles
 
     work = surveys.once(http.Route(address, timeout))
     try:
         running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop.current())
         return running.result()
-    except http.Trouble as trouble:
-        raise InvalidChange(f"The server at {address.label} {trouble}.") from None
+    except troubles.Trouble as trouble:
+        detail = f": {trouble.private}" if is_new and trouble.private else ""
+        raise InvalidChange(f"The server at {address.label} {trouble}{detail}.") from None
 
 
 def _point(

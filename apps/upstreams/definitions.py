@@ -6,9 +6,11 @@ from apps.authoring.errors import DefinitionError
 from apps.catalog import schemas
 from apps.protocol import wire
 from apps.protocol.errors import ProtocolError
-from apps.protocol.wire import JsonObject
+from apps.protocol.wire import Json, JsonObject
+from apps.upstreams import shapes
 
 _ANY_OBJECT: JsonObject = {"type": "object"}
+_PARTS = {"annotations", "arguments", "icons", "inputSchema", "outputSchema"}
 _LEFT_OUT = ("pattern", "$ref")
 # Beside these, a schema that lacks a part could refuse what the whole one allows.
 _NEEDS_THE_REST = {"oneOf", "not", "if", "maxContains", "unevaluatedProperties", "unevaluatedItems"}
@@ -20,14 +22,32 @@ _is_unsafe = re.compile(
 ).search
 
 
+def mended(entry: Json) -> Json:
+    """Without the slips that servers commonly make in a list, and that strict clients refuse."""
+    if isinstance(entry, list):
+        return [mended(each) for each in entry]
+    if not isinstance(entry, dict):
+        return entry
+    entry = {key: value for key, value in entry.items() if value is not None}
+    for key in entry.keys() & _PARTS:
+        entry[key] = mended(entry[key])
+    if isinstance(schema := entry.get("inputSchema"), dict):
+        schema.setdefault("type", "object")
+    if isinstance(properties := entry.get("properties"), dict):
+        entry["properties"] = {
+            name: ({} if each else {"not": {}}) if isinstance(each, bool) else each
+            for name, each in properties.items()
+        }
+    return entry
+
+
 def problem_with(definition: JsonObject) -> str:
     """Why it cannot be served, if it cannot."""
-    schema = definition.get("inputSchema")
-    if not isinstance(schema, dict):
-        return "It has no input schema."
+    if misfit := shapes.misfit(definition, shapes.Tool):
+        return f"Its definition is not valid: {misfit}"
     try:
         wire.check_depth(wire.encode(definition))
-        schemas.mirrored_headers(schema)
+        schemas.mirrored_headers(definition["inputSchema"])
     except (DefinitionError, ProtocolError) as error:
         return str(error)
     except (AttributeError, TypeError):

@@ -112,7 +112,7 @@ class Tool(models.Model):
     @property
     def suggested(self) -> str:
         """What the upstream's own hints claim."""
-        hints = (self.offered or {}).get("annotations") or {}
+        hints = {} if self.problem else (self.offered or {}).get("annotations", {})
         if hints.get("readOnlyHint") is True:
             return Promise.READ_ONLY
         return Promise.IDEMPOTENT if hints.get("idempotentHint") is True else Promise.AT_MOST_ONCE

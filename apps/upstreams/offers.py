@@ -63,9 +63,10 @@ def _record_tools(upstream: Upstream, listed: list[JsonObject], trusted: bool) -
         is_usable = bool(definition and not tool.problem)
         if trusted and is_usable:
             tool.accepted = definition
+        was_held = tool.is_held
         tool.is_held = is_usable and digest_of(tool.accepted) != tool.digest
         tool.save()
-        if tool.is_held:
+        if tool.is_held and not was_held:  # Some put the time of day in a description.
             audit.record(
                 "upstream.tool_held", upstream.name, by=None, team=upstream.team, tool=name
             )

@@ -10,6 +10,7 @@ from apps.runtime import connections
 from apps.upstreams.models import Upstream
 
 if TYPE_CHECKING:
+    from apps.upstreams.client.servers import Server
     from apps.upstreams.client.watching import Watch
 
 logger = logging.getLogger("mcpplatform.upstreams")
@@ -37,6 +38,10 @@ def load() -> None:
     with _lock:
         if _is_serving:
             _become(dict(Upstream.objects.values_list("id", "edition")))
+
+
+def server_of(upstream_id: str) -> "Server | None":
+    return watch.server if (watch := _watches.get(upstream_id)) else None
 
 
 def _become(editions: dict[str, str]) -> None:

@@ -1,6 +1,6 @@
 """The least that an upstream's messages must hold. What is passed on is always the original."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -95,23 +95,72 @@ class _Task(_Questions, kw_only=True):
     error: Error | None = None
 
 
+# Clients refuse a whole list for one wrong entry, and an upstream's share a list with all others.
 class _Named(Struct):
     name: str
-    description: str | None = None
-    annotations: JsonObject | None = None
 
 
-class _Resource(_Named, kw_only=True):
+class _Icon(Struct, rename="camel"):
+    src: str
+    mime_type: str = ""
+    sizes: list[str] = []
+    theme: Literal["light", "dark"] = "light"
+
+
+class _Annotations(Struct, rename="camel"):
+    title: str = ""
+    read_only_hint: bool = False
+    destructive_hint: bool = False
+    idempotent_hint: bool = False
+    open_world_hint: bool = False
+    audience: list[Literal["user", "assistant"]] = []
+    priority: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
+    last_modified: str = ""
+
+
+class _Entry(_Named, rename="camel"):
+    title: str = ""
+    description: str = ""
+    mime_type: str = ""
+    size: int = 0
+    icons: list[_Icon] = []
+    annotations: _Annotations | None = None
+    meta: JsonObject = msgspec.field(default={}, name="_meta")
+
+
+class _Schema(Struct):
+    properties: dict[str, JsonObject] = {}
+    required: list[str] = []
+
+
+class _InputSchema(_Schema):
+    type: Literal["object"] = "object"
+
+
+class Tool(_Entry, kw_only=True):
+    input_schema: _InputSchema
+    output_schema: _Schema | None = None
+
+
+class _Argument(_Entry):
+    required: bool = False
+
+
+class _Prompt(_Entry):
+    arguments: list[_Argument] = []
+
+
+class _Resource(_Entry, kw_only=True):
     uri: str
 
 
-class _Template(_Named, kw_only=True, rename="camel"):
+class _Template(_Entry, kw_only=True):
     uri_template: str
 
 
 class _Page(_Result):
     tools: list[_Named] | None = None
-    prompts: list[_Named] | None = None
+    prompts: list[_Prompt] | None = None
     resources: list[_Resource] | None = None
     resource_templates: list[_Template] | None = None
     next_cursor: str | None = None
@@ -138,8 +187,12 @@ def problem_with(method: str, result: JsonObject) -> str | None:
         shape = _Questions
     else:
         return "its resultType does not fit the request"
+    return misfit(result, shape)
+
+
+def misfit(value: JsonObject, shape: type) -> str | None:
     try:
-        msgspec.convert(result, shape)
+        msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
         return str(error)[:200]
     return None

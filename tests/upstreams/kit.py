@@ -3,6 +3,7 @@
 import json
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -22,6 +23,7 @@ class Seen(NamedTuple):
     params: dict
     headers: dict
     id: object
+    port: int
 
 
 class Raw(NamedTuple):
@@ -71,12 +73,17 @@ class _Handler(BaseHTTPRequestHandler):
         is_json = body.startswith(b"{")
         message = json.loads(body) if is_json else {"method": self.path, "params": {"form": body}}
         headers = {name.lower(): value for name, value in self.headers.items()}
-        seen = Seen(message["method"], message.get("params", {}), headers, message.get("id"))
+        method, params = message.get("method"), message.get("params", {})
+        seen = Seen(method, params, headers, message.get("id"), self.client_address[1])
         self.server.seen.append(seen)
         with suppress(OSError):
             if seen.method == "subscriptions/listen":
                 self._listen()
-            elif (reply := self.server.answer(seen)) is not HANG_UP:
+            elif isinstance(reply := self.server.answer(seen), Iterator):  # Of bytes, as they are.
+                self.close_connection = False
+                for piece in reply:
+                    self.wfile.write(piece)
+            elif reply is not HANG_UP:
                 result = {"jsonrpc": "2.0", "id": seen.id}
                 if not isinstance(reply, Raw):
                     is_error = reply.keys() == {"error"}

@@ -22,7 +22,10 @@ def note(line: str) -> None:
 @server.tool()
 async def refund(order: str, ctx: Context) -> str:
     note(f"asked {order}")
-    answer = await ctx.elicit(f"Refund {order}?", Sure)
+    try:
+        answer = await ctx.elicit(f"Refund {order}?", Sure)
+    finally:
+        note(f"stopped waiting for {order}")
     if answer.action != "accept":
         return f"kept: {answer.action}"
     await ctx.report_progress(1, 2, "paying")

@@ -1,11 +1,14 @@
 """Calls to an upstream go through the engine, and come back whole."""
 
+import gzip
+from threading import Event
+
 import pytest
 from django.conf import settings
 
 from apps.approvals import policies
 from apps.runs.models import Entry, Run
-from apps.upstreams.client.http import MAX_REPLY_BYTES
+from apps.upstreams.client.pool import MAX_REPLY_BYTES
 from mcpplatform import Toolset
 from mcpplatform.testing import Request
 from tests.support.services import wait_until
@@ -97,11 +100,15 @@ def test_what_may_have_happened_is_in_doubt_and_what_was_refused_has_failed(mcp,
             HANG_UP,
             server.stall,
             Raw(502),
+            Raw(408),
+            Raw(400, {"error": {"code": -32603, "message": "Oops"}}),
+            Raw(200, gzip.compress(b" " * (MAX_REPLY_BYTES + 1)), {"Content-Encoding": "gzip"}),
             Raw(200, b"{not json"),
             Raw(202),
             said("x" * MAX_REPLY_BYTES),
             {"content": [{"type": "text"}]},
             {"error": {"code": -32603, "message": "Oops"}},
+            {"error": {"code": 0, "message": "KeyError"}},
         ],
         "failed": [
             Raw(401),
@@ -131,6 +138,55 @@ def test_only_a_marked_tool_is_tried_again_and_with_the_same_key(mcp, agent, ser
     mark(upstream, "pay", "read_only")
     server.script["tools/call"] = HANG_UP
     assert "The upstream up broke the connection" in agent.call("up_pay").text
+
+
+def test_a_repeat_that_is_refused_does_not_hide_that_the_first_try_may_have_run(agent, server):
+    mark(register(server.url), "pay", "idempotent")
+    replies = iter([HANG_UP, Raw(429), said("done")])
+    server.script["tools/call"] = lambda _: next(replies)
+    assert agent.call("up_pay").value == "done"
+
+
+def test_a_run_outlives_a_change_of_its_tools_marks(agent, server):
+    asking = {"resultType": "input_required", "inputRequests": {"who": form()}}
+    server.script["tools/call"] = lambda p: said("hi") if "inputResponses" in p else asking
+    upstream = register(server.url)
+    asked = agent.call("up_pay")
+    mark(upstream, "pay", "idempotent", confirm=True)
+    assert asked.answer(who={"name": "Ada"}).value == "hi"
+
+    asked = agent.send(agent.call("up_pay", n=2).accepted())
+    mark(upstream, "pay", "at_most_once", confirm=False)
+    assert (asked.answer(who={"name": "Ada"}).value, len(server.received())) == ("hi", 4)
+
+
+def test_a_tool_is_not_tried_again_once_its_mark_is_taken_away(agent, server):
+    mark(upstream := register(server.url), "pay", "idempotent")
+    unmarked = Event()
+    server.script["tools/call"] = lambda _: unmarked.wait(60) and HANG_UP
+    call = agent.start(agent.request("up_pay"))
+    wait_until(server.received, "the call")
+    mark(upstream, "pay", "at_most_once")
+    unmarked.set()
+    assert ("may have taken effect" in call.result(60).text, len(server.received())) == (True, 1)
+
+
+def test_one_upstreams_slips_do_not_spoil_the_list_for_strict_clients(agent, server):
+    careless = {"properties": {"any": True}, "required": None}
+    server.tools = [
+        tool("pay", title=None, inputSchema=careless, annotations={"title": None}),
+        tool("list", inputSchema={"type": "array"}),
+        tool("hint", annotations={"readOnlyHint": "maybe"}),
+        tool("odd", annotations=5, outputSchema="text"),
+    ]
+    assert {each.suggested for each in register(server.url).tools.all()} == {"at_most_once"}
+    assert listed(agent).keys() == {"platform_result", "up_pay"}
+    assert listed(agent)["up_pay"] == {
+        "name": "up_pay",
+        "description": "up_pay",
+        "inputSchema": {"type": "object", "properties": {"any": {}}},
+        "annotations": {},
+    }
 
 
 def test_its_request_state_stays_here_and_each_answer_reaches_it_once(mcp, agent, server):
@@ -173,6 +229,18 @@ def test_a_task_relays_its_questions_its_status_and_a_cancel(mcp, server):
     agent.send(Request("tasks/cancel", {"taskId": call.run_id}))
     wait_until(lambda: server.received("tasks/cancel"), "the cancel")
     assert (agent.result(call).result["status"], len(server.received())) == ("cancelled", 1)
+
+
+def test_cancelling_a_task_that_waits_for_an_answer_cancels_the_upstreams(mcp, server):
+    agent = mcp.client(teams=[TEAM], supports=["tasks", "elicitation"])
+    asking = task("input_required", inputRequests={"who": form()})
+    server.script |= {"tools/call": task("working", resultType="task"), "tasks/get": asking}
+    register(server.url)
+    call = agent.call("up_pay")
+    assert agent.result(call).questions
+    agent.send(Request("tasks/cancel", {"taskId": call.run_id}))
+    wait_until(lambda: server.received("tasks/cancel"), "the cancel")
+    assert [each.params["taskId"] for each in server.received("tasks/cancel")] == ["t1"]
 
 
 def test_a_task_that_its_server_has_forgotten_is_in_doubt(mcp, agent, server):

@@ -86,10 +86,22 @@ def test_https_takes_a_certificate_that_is_trusted(agent, tmp_path, monkeypatch)
 def test_no_redirect_is_followed(agent, server, stranger):
     register(server.url, header="X-Key: s3cret")
     server.guard = lambda _: Raw(307, headers={"Location": stranger.url})
-    assert "which is not followed" in agent.call("up_pay").text
-    with pytest.raises(InvalidChange, match=f"redirects to '{stranger.url}'"):
+    told = agent.call("up_pay").text
+    assert ("which is not followed" in told, stranger.url in told) == (True, False)
+    with pytest.raises(InvalidChange, match=f"points to '{stranger.url}'"):
         register(server.url, "again", header="X-Key: s3cret")
     assert stranger.seen == []
+
+
+def test_a_refusal_that_repeats_the_key_is_shown_only_to_whoever_typed_it(agent, server):
+    upstream = register(server.url, header="X-Key: s3cret")
+    server.guard = lambda _: Raw(401, {"error": {"code": -32602, "message": "Bad key s3cret"}})
+    told = agent.call("up_pay").text
+    with pytest.raises(InvalidChange, match=r"refused our credentials with HTTP 401\.$"):
+        changes.refresh(upstream, by=None)
+    assert "s3cret" not in str([told, *Upstream.objects.values()])
+    with pytest.raises(InvalidChange, match="Bad key s3cret"):
+        register(server.url, "again", header="X-Key: s3cret")
 
 
 def test_a_new_address_gets_none_of_the_old_credentials(agent, server, stranger):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from apps.runs import cancelling
+from apps.runs.models import Run
 from mcpplatform.testing import Request
 from tests.support import environments, node
 from tests.support.deployment import CHECKOUT
@@ -122,6 +124,14 @@ def test_each_of_a_callers_calls_gets_its_own_question(agent, old_server):
     for number, asked in reversed(list(enumerate(each.result(60) for each in started))):
         assert [each["message"] for each in asked.questions.values()] == [f"Refund C{number}?"]
         assert asked.decline("cancel").value == "kept: cancel"
+
+
+def test_cancelling_a_run_withdraws_an_old_servers_question(agent, old_server):
+    register(old_server.url())
+    assert agent.call("up_refund", order="G1").questions
+    cancelling.cancel(Run.objects.get().id, by="boss")
+    wait_until(lambda: old_server.count("stopped waiting for G1"), "the cancel")
+    assert old_server.count("paid G1") == 0
 
 
 def test_an_old_client_answers_an_old_server(mcp, old_server):

@@ -20,19 +20,15 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from apps.protocol import errors, versions
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import JsonObject
-from apps.upstreams.client.http import (
-    MAX_REPLY_BYTES,
-    Http,
-    Lost,
-    Route,
-    Trouble,
-    TurnedAway,
-    Unsent,
-)
+from apps.upstreams.client.http import Http, Route
+from apps.upstreams.client.pool import MAX_REPLY_BYTES
+from apps.upstreams.client.troubles import Lost, Trouble, TurnedAway, Unsent
 
 OnRequest: TypeAlias = Callable[[str, JsonObject], Awaitable[JsonObject]]
 
 HTTP, SSE = "http", "sse"
+# Of the upstream's own requests, between two of ours. Each holds memory until it is answered.
+MAX_REQUESTS_IN_A_ROW = 1000
 _RESERVED = "io.modelcontextprotocol/"
 # These come with an HTTP failure, and yet are the server's own answer.
 _ABOUT_THE_REQUEST = (errors.INVALID_PARAMS, errors.METHOD_NOT_FOUND, errors.MISSING_CAPABILITY)
@@ -108,12 +104,18 @@ class Connection:
         self._settled = asyncio.Event()
         self._failure = "closed the connection"
         self._dispatcher: JSONRPCDispatcher[Any] | None = None
+        self._http: Http | None = None
+        self._requests_in_a_row = 0
         spawn(self._live(capabilities))
 
     def close(self) -> None:
         self.closed.set()
         self._settled.set()
         self._scope.cancel()
+
+    @property
+    def open_replies(self) -> int:
+        return self._http.pool.busy if self._http else 0
 
     async def ready(self) -> None:
         await self._settled.wait()
@@ -132,6 +134,7 @@ class Connection:
         """Raises `ProtocolError` for the upstream's own error, and otherwise `Trouble`."""
         await self.ready()
         assert self._dispatcher
+        self._requests_in_a_row = 0
         options: CallOptions = {"headers": {"mcp-protocol-version": self._dialect.revision}}
         if on_progress:
             options["on_progress"] = on_progress
@@ -155,7 +158,7 @@ class Connection:
         opening = asyncio.get_running_loop().call_later(route.timeout, self._give_up)
         try:
             # A connection of 2026 carries every caller's requests, so it keeps no cookies.
-            http = Http(route, cookies=dialect.is_old)
+            http = self._http = Http(route, cookies=dialect.is_old)
             with self._scope:
                 async with (
                     streams(route.address.url, dialect.transport, http) as (incoming, outgoing),
@@ -192,6 +195,9 @@ class Connection:
         await self._dispatcher.notify("notifications/initialized", None, options)
 
     async def _asked(self, _: Any, method: str, params: Mapping[str, Any] | None) -> JsonObject:
+        self._requests_in_a_row += 1
+        if self._requests_in_a_row > MAX_REQUESTS_IN_A_ROW:
+            self.close()
         if method == "ping":
             return {}
         if self.on_request is None:

@@ -21,7 +21,7 @@ from apps.protocol import errors
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json, JsonObject
 from apps.upstreams.client.connections import Connection, patience, spawn
-from apps.upstreams.client.http import Lost, Trouble
+from apps.upstreams.client.troubles import Lost, Trouble
 
 Progress: TypeAlias = Callable[[float, float | None, str | None], object]
 
@@ -30,6 +30,7 @@ KEPT_FOR = 15 * 60.0
 VISIT_INTERVAL = 1.0
 SILENCE = 10 * VISIT_INTERVAL
 TASK_POLL_INTERVAL = 1.0
+MAX_OPEN_QUESTIONS = 20
 
 # The SDK handles a server's request in the context of the call on whose stream it came.
 current: ContextVar["Conversation | None"] = ContextVar("conversation", default=None)
@@ -65,6 +66,8 @@ class Conversation:
         return as_reply(self._view()) if self.asked else {"resultType": "task", **self._view()}
 
     async def ask(self, method: str, params: JsonObject) -> JsonObject:
+        if len(self.asked) >= MAX_OPEN_QUESTIONS:
+            raise MCPError(errors.INVALID_REQUEST, f"{len(self.asked)} questions are already open.")
         key = f"{method.partition('/')[0]}-{next(self._numbers)}"
         params.pop("_meta", None)
         answer: asyncio.Future[JsonObject] = asyncio.get_running_loop().create_future()
@@ -186,7 +189,7 @@ def as_reply(view: JsonObject) -> JsonObject:
     if view["status"] != "input_required":
         raise ProtocolError.from_wire(view.get("error") or _as_error(Lost("was told to stop")))
     asking = {"inputRequests": view["inputRequests"], "requestState": view["taskId"]}
-    return {"resultType": "input_required", **asking}
+    return {"resultType": "input_required", "taskId": view["taskId"], **asking}
 
 
 def _as_error(error: Exception) -> JsonObject:

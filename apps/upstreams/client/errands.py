@@ -1,7 +1,6 @@
 """One call to an upstream: sending its requests, and what their failures mean for it."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from apps.authoring import StepTimeout, ToolError
@@ -11,17 +10,17 @@ from apps.catalog.results import ErrorResult
 from apps.protocol import errors, versions
 from apps.protocol.errors import ProtocolError, quote
 from apps.protocol.wire import JsonObject
-from apps.runtime import loop
 from apps.upstreams import translating
-from apps.upstreams.client.connections import spawn
-from apps.upstreams.client.http import Lost, Trouble, Unsent
 from apps.upstreams.client.servers import Server
+from apps.upstreams.client.troubles import Lost, Trouble, Unsent
 from apps.upstreams.models import Promise
 
 # With these, a server or the SDK reports a failure that may have come after the effect.
-_DOUBTFUL = (errors.INTERNAL_ERROR, errors.PARSE_ERROR, errors.INVALID_REQUEST, -32000, -32001)
+_DOUBTFUL = {errors.INTERNAL_ERROR, errors.PARSE_ERROR, errors.INVALID_REQUEST}
+# From the SDKs: an uncaught exception, a closed connection, a timeout and a cancel.
+_DOUBTFUL |= {0, -32000, -32001, -32800}
 # These are about our own request, and would mislead a caller about theirs.
-_OF_THIS_HOP = (errors.METHOD_NOT_FOUND, errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION)
+_OF_THIS_HOP = {errors.METHOD_NOT_FOUND, errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION}
 _OLD_NOT_FOUND = -32002
 
 
@@ -42,6 +41,7 @@ class Errand:
     promise: str = Promise.READ_ONLY
     headers: Mapping[str, str] = field(default_factory=dict)
     wraps_output: bool = False
+    is_repeat: bool = False  # An earlier attempt may have taken effect.
 
     async def glance(self, context: BaseContext) -> JsonObject:
         """For a read with no run, which has nowhere to keep a question or a task."""
@@ -51,7 +51,7 @@ class Errand:
             raise self.passed_on(objection) from None
         if reply["resultType"] == "complete":
             return self.outcome(reply)
-        self.abandon(context, reply)
+        self.server.abandon(reply)
         raise MustWait
 
     async def send(self, context: BaseContext, method: str, params: JsonObject) -> JsonObject:
@@ -64,13 +64,13 @@ class Errand:
     def sorted(self, error: Exception, *, can_repeat: bool = False) -> Exception:
         """As the exception from which the engine concludes the right thing about the step."""
         if isinstance(error, ProtocolError):
-            if error.code not in _DOUBTFUL + _OF_THIS_HOP:
+            if error.code not in _DOUBTFUL | _OF_THIS_HOP:
                 return Objection(error.to_wire())
             error = (Lost if error.code in _DOUBTFUL else Unsent)(f"failed: {quote(str(error))}")
         message = f"The upstream {self.upstream} {error}"
         if self.method != versions.CALL_TOOL:
             return Objection({"code": errors.INTERNAL_ERROR, "message": f"{message}."})
-        if isinstance(error, Unsent) or self.promise == Promise.READ_ONLY:
+        if (isinstance(error, Unsent) and not self.is_repeat) or self.promise == Promise.READ_ONLY:
             return ToolError(f"{message}.")
         if self.promise == Promise.AT_MOST_ONCE:
             return ProtocolError(message, code=errors.INTERNAL_ERROR)
@@ -88,14 +88,3 @@ class Errand:
         if self.method == versions.CALL_TOOL and result.get("isError"):
             raise ErrorResult(result)
         return result
-
-    def abandon(self, context: BaseContext, reply: JsonObject) -> None:
-        """Tell the upstream, if it is waiting, that nobody wants this any more."""
-        waiting = reply.get("requestState") if self.server.dialect.is_old else None
-
-        async def cancel(task: str) -> None:
-            with suppress(Trouble, ProtocolError):
-                await self.server.request(context, "tasks/cancel", {"taskId": task})
-
-        if task := reply.get("taskId") or waiting:
-            loop.current().call_soon_threadsafe(lambda: spawn(cancel(task)))

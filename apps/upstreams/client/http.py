@@ -1,46 +1,28 @@
-"""HTTP to an upstream, with every failure sorted by whether the request may have been acted on."""
+"""HTTP to an upstream, and what each status says of whether the request was acted on."""
 
+import asyncio
+import re
 from functools import cached_property
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
-import httpcore2
 import httpx2
 import msgspec
 from mcp.client.oauth import ClientCredentialsAuth, OAuthError
-from mcp.shared._per_request_error import PerRequestError
 
-from apps.protocol.errors import quote
+from apps.protocol.errors import INTERNAL_ERROR, quote
 from apps.protocol.wire import JsonObject
 from apps.upstreams import shapes
 from apps.upstreams.addresses import Address
-from apps.upstreams.client.pool import Pool, tls
+from apps.upstreams.client.pool import MAX_REPLY_BYTES, TOO_LONG, Pool, is_stream, tls
+from apps.upstreams.client.troubles import Forgotten, Lost, Trouble, TurnedAway, Unsent
 
-MAX_REPLY_BYTES = 16 * 1024 * 1024
 CONNECT_TIMEOUT = 5.0
 
-_NEVER_SENT = (httpcore2.ConnectError, httpcore2.ConnectTimeout)
-_BROKEN = (httpcore2.NetworkError, httpcore2.ProtocolError, httpx2.RequestError)
-
-
-class Trouble(PerRequestError):
-    """The text goes on from "The upstream ...". The SDK hands it to the request that met it."""
-
-
-class Unsent(Trouble):
-    """The upstream has not acted on the request."""
-
-
-class TurnedAway(Unsent):
-    def __init__(self, status: int, error: JsonObject | None) -> None:
-        detail = f": {quote(error['message'])}" if error else ""
-        what = "our credentials" if status in (401, 403) else "the request"
-        super().__init__(f"refused {what} with HTTP {status}{detail}")
-        self.status, self.error = status, error
-
-
-class Lost(Trouble):
-    """The request went out, and no usable answer came back."""
+# Others, such as 408, 424 and 499, are what gateways say of a call that they had passed on.
+_REFUSALS = (400, 402, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 422, 426, 428, 429, 431)
+# The specification asks for a 404, but many servers say this with a 400.
+_blames_the_session = re.compile(rb"session|not initialized", re.IGNORECASE).search
 
 
 class Route:
@@ -70,60 +52,79 @@ class Route:
 
 class Http(httpx2.AsyncClient):
     def __init__(self, route: Route, *, cookies: bool = True) -> None:
+        self.pool = Pool(min(CONNECT_TIMEOUT, route.timeout / 2))
+        self._patience = route.timeout
         super().__init__(
             headers=route.address.headers | {"Accept-Encoding": "identity"},
             auth=route.auth,
             cookies=CookieJar(None if cookies else DefaultCookiePolicy(allowed_domains=[])),
-            transport=Pool(),
+            transport=self.pool,
             trust_env=False,
-            timeout=httpx2.Timeout(None, connect=min(CONNECT_TIMEOUT, route.timeout / 2)),
         )
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        """Any exception but `Trouble` would end every call that shares the connection."""
         try:
-            response = await super().send(request, **options)
-            is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
-            if is_stream and response.is_success:
-                return response
-            return _judged(await _read(response))
-        except _NEVER_SENT as error:
-            raise Unsent(f"could not be reached ({_cause(error)})") from None
+            if request.method == "GET" or request.extensions.get("mcp.message_kind") == "request":
+                return await self._send(request, options)
+            # Nobody else times a notification or an answer, and later requests queue behind it.
+            async with asyncio.timeout(self._patience):
+                return await self._send(request, options)
+        except Trouble:
+            raise
         except OAuthError as error:
             raise Unsent(f"could not be signed in to: {quote(str(error))}") from None
-        except _BROKEN as error:
-            raise Lost(f"broke the connection ({_cause(error)})") from None
+        except Exception as error:
+            raise Lost(f"gave no answer that can be read ({type(error).__name__})") from None
+
+    async def _send(self, request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if is_stream(response):
+            return response
+        response = await _read(response)
+        if response.status_code >= 300 and (trouble := _trouble_in(response)):
+            raise trouble
+        return response
 
 
-def _judged(response: httpx2.Response) -> httpx2.Response:
+def _trouble_in(response: httpx2.Response) -> Trouble | None:
     status, request = response.status_code, response.request
-    if 300 <= status < 400:
-        place = quote(response.headers.get("location", "").partition("?")[0])
+    if status < 400:
+        place = f"it points to {quote(response.headers.get('location', '').partition('?')[0])}"
         # A 303 points to the outcome of a request that was carried out.
-        raise (Lost if status == 303 else Unsent)(f"redirects to {place}, which is not followed")
+        kind = Lost if status == 303 else Unsent
+        return kind("answered with a redirect, which is not followed", private=place)
     # Old servers fail the probe in many ways, from which the SDK knows to shake hands.
     is_probe = request.headers.get("mcp-method") == "server/discover"
-    if status >= 500 and not is_probe:
-        raise Lost(f"answered with HTTP {status}")
-    if status >= 400 and request.method == "POST" and not is_probe:
-        raise TurnedAway(status, _error_in(response.content))
-    return response
+    if is_probe or (request.method != "POST" and status < 500):
+        return None
+    error = _error_in(response.content)
+    if status in (401, 403):
+        said = f"it said {quote(error['message'])}" if error else ""
+        return Unsent(f"refused our credentials with HTTP {status}", private=said)
+    if status not in _REFUSALS or (error and error["code"] == INTERNAL_ERROR):
+        return Lost(f"answered with HTTP {status}")
+    # On HTTP+SSE, the session is in the address.
+    in_session = "mcp-session-id" in request.headers or "mcp.sse_transport" in request.extensions
+    if in_session and (status == 404 or (status == 400 and _blames_the_session(response.content))):
+        return Forgotten(status, None)
+    return TurnedAway(status, error)
 
 
 async def _read(response: httpx2.Response) -> httpx2.Response:
-    """With its body in memory, if that is within the limit."""
+    """With its body in memory. The pool has limited what arrives, but not what it inflates to."""
     headers, body = response.headers, bytearray()
-    is_plain = "content-encoding" not in headers and "transfer-encoding" not in headers
     try:
-        if is_plain and 0 <= int(headers.get("content-length", -1)) <= MAX_REPLY_BYTES:
+        if "content-encoding" not in headers:
             await response.aread()
             return response
         async for chunk in response.aiter_bytes():
             body += chunk
             if len(body) > MAX_REPLY_BYTES:
-                raise Lost(f"answered with over {MAX_REPLY_BYTES:,} bytes")
+                raise Lost(TOO_LONG)
     finally:
         await response.aclose()
-    headers.pop("content-encoding", None)
+    del headers["content-encoding"]
     status, request = response.status_code, response.request
     return httpx2.Response(status, headers=headers, content=bytes(body), request=request)
 
@@ -134,12 +135,3 @@ def _error_in(body: bytes) -> JsonObject | None:
     except (ValueError, RecursionError):
         return None
     return msgspec.structs.asdict(error)
-
-
-def _cause(error: BaseException) -> str:
-    """Never the library's own words, which can hold the address."""
-    while inner := error.__cause__ or error.__context__:
-        if isinstance(error, OSError) and error.errno:
-            break
-        error = inner
-    return type(error).__name__

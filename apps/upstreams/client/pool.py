@@ -2,71 +2,98 @@
 upstream with many calls open would slow the whole event loop.
 """
 
+import asyncio
 import ssl
-from collections import deque
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator
 from functools import cache
 
-import httpcore2
 import httpx2
 
-from apps.upstreams.client.sockets import Sockets
+from apps.upstreams.client.sockets import Socket
+from apps.upstreams.client.troubles import Lost, Unsent
 
-# Below what common servers allow. A write that meets a closing connection would be in doubt.
-KEEP_ALIVE = 1.5
+MAX_REPLY_BYTES = 16 * 1024 * 1024
+TOO_LONG = f"answered with over {MAX_REPLY_BYTES:,} bytes"
 
 tls = cache(ssl.create_default_context)
 
 
 class Pool(httpx2.AsyncBaseTransport):
-    """Its failures are httpcore's own."""
+    """Its failures are `Trouble`."""
 
-    def __init__(self) -> None:
-        self._idle: deque[httpcore2.AsyncHTTPConnection] = deque()  # The freshest comes last.
+    def __init__(self, connect_timeout: float) -> None:
+        self.busy = 0
+        self._connect_timeout = connect_timeout
+        self._idle: dict[Socket, float] = {}  # The freshest comes last.
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        url = request.url
-        outgoing = httpcore2.Request(
-            request.method,
-            httpcore2.URL(
-                scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-            ),
-            headers=request.headers.raw,
-            content=request.stream,
-            extensions=request.extensions,
-        )
-        connection = await self._take(outgoing.url.origin)
-        response = await connection.handle_async_request(outgoing)
-        body = _Body(response, lambda: self._idle.append(connection))
-        return httpx2.Response(response.status, headers=response.headers, stream=body)
+        encoded = _head_of(request) + request.content
+        body = _Body(self, socket := self._reuse() or await self._connect(request.url))
+        try:
+            status, headers = await socket.exchange(encoded)
+        except BaseException:
+            await body.aclose()
+            raise
+        response = httpx2.Response(status, headers=headers, stream=body)
+        body.is_endless = is_stream(response)
+        if status >= 300:  # The SDK reads a challenge's body whole, however far it inflates.
+            response.headers.pop("content-encoding", None)
+        return response
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        for socket in list(self._idle):
+            socket.close()
 
-    async def _take(self, origin: httpcore2.Origin) -> httpcore2.AsyncHTTPConnection:
-        while self._idle and _is_spent(self._idle[0]):
-            await self._idle.popleft().aclose()
+    def _reuse(self) -> Socket | None:
         while self._idle:
-            if not _is_spent(connection := self._idle.pop()):
-                return connection
-            await connection.aclose()
-        return httpcore2.AsyncHTTPConnection(
-            origin, tls(), keepalive_expiry=KEEP_ALIVE, network_backend=Sockets()
-        )
+            socket, good_until = self._idle.popitem()
+            if time.monotonic() < good_until:  # Its own timer is late if the loop was held up.
+                return socket
+            socket.close()
+        return None
+
+    async def _connect(self, url: httpx2.URL) -> Socket:
+        context = tls() if url.scheme == "https" else None
+        host, port = url.raw_host.decode(), url.port or (443 if context else 80)
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                _, socket = await asyncio.get_running_loop().create_connection(
+                    lambda: Socket(self._idle), host, port, ssl=context
+                )
+        except (OSError, UnicodeError) as error:  # Their own words can hold the address.
+            raise Unsent(f"could not be reached ({type(error).__name__})") from None
+        return socket
 
 
 class _Body(httpx2.AsyncByteStream):
-    def __init__(self, response: httpcore2.Response, on_close: Callable[[], None]) -> None:
-        self._response, self._on_close = response, on_close
+    def __init__(self, pool: Pool, socket: Socket) -> None:
+        self.is_endless = False
+        self._pool, self._socket = pool, socket
+        pool.busy += 1
 
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._response.aiter_stream()
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        while piece := await self._socket.read():
+            if (size := size + len(piece)) > MAX_REPLY_BYTES and not self.is_endless:
+                raise Lost(TOO_LONG)
+            yield piece
 
     async def aclose(self) -> None:
-        await self._response.aclose()
-        self._on_close()
+        self._pool.busy -= 1
+        self._socket.release()
 
 
-def _is_spent(connection: httpcore2.AsyncHTTPConnection) -> bool:
-    return not connection.is_available() or connection.has_expired()
+def is_stream(response: httpx2.Response) -> bool:
+    """The SDK limits each of its events."""
+    kind = response.headers.get("content-type", "").lower()
+    return response.status_code == 200 and kind.startswith("text/event-stream")
+
+
+def _head_of(request: httpx2.Request) -> bytes:
+    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
+    lines += [b"%s: %s" % header for header in request.headers.raw]
+    head = b"\r\n".join(lines)
+    if not head.count(b"\r") == head.count(b"\n") == len(lines) - 1:
+        raise Unsent("cannot be sent a header that has a line break in it")
+    return head + b"\r\n\r\n"

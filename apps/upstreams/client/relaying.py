@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -17,10 +18,12 @@ from apps.authoring.questions import Relayed
 from apps.catalog.results import ToolRenderer
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import Json, JsonObject
+from apps.runs.models import Entry
+from apps.runs.states import Kind
 from apps.runtime import sealing
 from apps.upstreams import definitions, shapes
 from apps.upstreams.client.errands import Errand, Objection
-from apps.upstreams.client.http import Lost, Trouble
+from apps.upstreams.client.troubles import Lost, Trouble
 from apps.upstreams.models import Promise
 
 MAX_TURNS = 20
@@ -34,8 +37,14 @@ _RESULT_TYPES = ("complete", "input_required", "task")
 _AS_GIVEN = ToolRenderer(Any)
 
 
+class Flow(Workflow):
+    """The engine's workflow, which has more than authors are shown."""
+
+    upcoming: Entry | None
+
+
 class Relay:
-    def __init__(self, errand: Errand, flow: Workflow) -> None:
+    def __init__(self, errand: Errand, flow: Flow) -> None:
         self._errand, self._flow = errand, flow
         self._uses = Counter(["confirm", "approval"])  # The engine's gates.
         self._latest: JsonObject = {}
@@ -52,8 +61,8 @@ class Relay:
         except Objection as objection:
             raise errand.passed_on(objection) from None
         except BaseException as stop:
-            if isinstance(stop, Refused) or flow.cancelled:
-                errand.abandon(flow, self._latest)
+            if isinstance(stop, Refused | ToolError) or flow.cancelled:
+                errand.server.abandon(self._latest)
             raise
         return errand.outcome(reply)
 
@@ -66,28 +75,32 @@ class Relay:
                 return reply
             params = dict(first)
             if reply.get("requestState") is not None:
-                params["requestState"] = reply["requestState"] = sealing.unseal(
-                    reply["requestState"]
-                )
+                params["requestState"] = sealing.unseal(reply["requestState"])
             if reply.get("inputRequests"):
                 params["inputResponses"] = self._ask(reply["inputRequests"])
         raise ToolError(f"The upstream {errand.upstream} had not finished after {MAX_TURNS} turns.")
 
-    async def _turn(self, params: JsonObject) -> Any:
+    async def _turn(self, params: JsonObject, errand: Errand) -> Any:
+        if errand.is_repeat and errand.promise == Promise.AT_MOST_ONCE:
+            raise ToolError("The tool is no longer marked as repeatable. It may have taken effect.")
         if "requestState" in params and "inputResponses" not in params:
             await asyncio.sleep(EMPTY_TURN_PAUSE)
-        reply = await self._errand.send(self._flow, self._errand.method, params)
+        reply = await errand.send(self._flow, errand.method, params)
         if reply["resultType"] == "input_required" and reply.get("requestState") is not None:
             # People can read the journal, and this may let its holder go on with the call.
             reply["requestState"] = await sync_to_async(sealing.seal)(reply["requestState"])
         return reply
 
-    def _step(self, name: str, work: Callable[[], Awaitable[Any]]) -> JsonObject:
-        is_once = self._errand.promise == Promise.AT_MOST_ONCE
+    def _step(self, name: str, work: Callable[[Errand], Awaitable[Any]]) -> JsonObject:
+        errand = self._errand
+        is_once = errand.promise == Promise.AT_MOST_ONCE
+        if recorded := self._flow.upcoming:  # The tool's marks may have changed since.
+            is_once = recorded.kind == Kind.STEP
+            errand = replace(errand, is_repeat=not is_once)
         perform = self._flow.step if is_once else self._flow.idempotent_step
-        value: Json = perform(self._unused(name), work)
+        value: Json = perform(self._unused(name), partial(work, errand))
         is_reply = isinstance(value, dict) and value.get("resultType") in _RESULT_TYPES
-        if is_reply and not shapes.problem_with(self._errand.method, value):
+        if is_reply and not shapes.problem_with(errand.method, value):
             return dict(value)
         # What a person gave as the result, in settling a doubt.
         return {"resultType": "complete", **_AS_GIVEN(value, name)}
@@ -103,7 +116,7 @@ class Relay:
         if params.get("mode") == "url":  # Clients of 2025 require what 2026 left out.
             params = {"elicitationId": self._flow.key(name)} | params
         form = params.get("requestedSchema", {})
-        if definitions.problem_with({"inputSchema": form}):
+        if definitions.problem_with(definitions.mended({"name": name, "inputSchema": form})):
             raise ToolError(f"The upstream {self._errand.upstream} sent a form that is not valid.")
         return Relayed(request["method"], params, definitions.checked_here(form))
 
@@ -149,9 +162,8 @@ class Relay:
             pause *= 1.5
         return None
 
-    async def _last_look(self, task: JsonObject, view: JsonObject | None) -> Any:
+    async def _last_look(self, task: JsonObject, view: JsonObject | None, errand: Errand) -> Any:
         """A step with the tool's own promise, since the task may have got part of the way."""
-        errand = self._errand
         with suppress(Trouble, ProtocolError):
             view = view or await errand.server.request(self._flow, "tasks/get", task)
         if view and view["status"] == "completed":

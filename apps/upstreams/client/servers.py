@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 
 from mcp import MCPError
@@ -9,15 +10,20 @@ from mcp import MCPError
 from apps.authoring.context import BaseContext
 from apps.protocol import errors, versions, wire
 from apps.protocol.client import Client
+from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import JsonObject
+from apps.runtime import loop
 from apps.upstreams import shapes
 from apps.upstreams.client import conversations
-from apps.upstreams.client.connections import Connection, Dialect, patience
-from apps.upstreams.client.conversations import Conversation
-from apps.upstreams.client.http import Lost, Route, Trouble, TurnedAway, Unsent
+from apps.upstreams.client.connections import Connection, Dialect, patience, spawn
+from apps.upstreams.client.conversations import Conversation, Progress
+from apps.upstreams.client.http import Route
+from apps.upstreams.client.troubles import Forgotten, Lost, Trouble, TurnedAway, Unsent
 
 IDLE_LIFE = 30 * 60.0
 MAX_SESSIONS = 500
+# Many old servers never close the reply to a call that was given up, and each holds a socket.
+MAX_LEFT_OPEN = 20
 
 _EXTENSIONS: JsonObject = {versions.TASKS: {}}
 _QUESTIONS = {
@@ -33,7 +39,7 @@ class Session:
 
     def __init__(self, route: Route, dialect: Dialect, capabilities: JsonObject) -> None:
         self.connection = Connection(route, dialect, capabilities)
-        self._capabilities = capabilities
+        self._capabilities, self._is_old = capabilities, dialect.is_old
         self.calls: list[object] = []
         self.is_retired = False
         self._expiry: asyncio.TimerHandle | None = None
@@ -46,7 +52,8 @@ class Session:
 
     def leave(self, call: object) -> None:
         self.calls.remove(call)
-        if self.is_retired:
+        is_clogged = self._is_old and self.connection.open_replies > len(self.calls) + MAX_LEFT_OPEN
+        if self.is_retired or is_clogged:
             self.retire()
         elif not self.calls:
             self._expiry = asyncio.get_running_loop().call_later(IDLE_LIFE, self.retire)
@@ -92,7 +99,8 @@ class Server:
             if self.dialect.is_old:
                 result = await self._as_of_old(context, method, params)
             else:
-                result = await self._directly(context, method, params, headers)
+                declared = _capabilities(context.client)
+                result = await self._directly(method, params, declared, headers, context.progress)
         except Trouble:
             self._on_trouble()
             raise
@@ -105,18 +113,31 @@ class Server:
         while self._sessions:
             self._sessions.popitem()[1].retire()
 
+    def abandon(self, reply: JsonObject) -> None:
+        """From any thread. If `reply` left it waiting or working, say that nobody wants this."""
+        if reply.get("resultType") != "complete" and isinstance(task := reply.get("taskId"), str):
+            loop.current().call_soon_threadsafe(lambda: spawn(self._cancel(task)))
+
+    async def _cancel(self, task: str) -> None:
+        with suppress(Trouble, ProtocolError):
+            if self.dialect.is_old:
+                await conversations.visit(task, {}, cancel=True)
+            else:
+                await self._directly("tasks/cancel", {"taskId": task}, {}, None, lambda *_: None)
+
     async def _directly(
         self,
-        context: BaseContext,
         method: str,
         params: JsonObject,
+        capabilities: JsonObject,
         headers: Mapping[str, str] | None,
+        on_progress: Progress,
     ) -> JsonObject:
         async def moved(progress: float, total: float | None, message: str | None) -> None:
             renew(self.route.timeout)
-            context.progress(progress, total, message)
+            on_progress(progress, total, message)
 
-        declared = {**_capabilities(context.client), "extensions": _EXTENSIONS}
+        declared = {**capabilities, "extensions": _EXTENSIONS}
         session = self._session(None, {})
         session.enter(moved)
         try:
@@ -130,17 +151,13 @@ class Server:
     async def _as_of_old(self, context: BaseContext, method: str, params: JsonObject) -> JsonObject:
         responses = params.get("inputResponses", {})
         if task := params.get("taskId"):
-            view = await conversations.visit(task, responses, cancel=method == "tasks/cancel")
+            view = await conversations.visit(task, responses)
             return {"resultType": "complete", **view}
         if state := params.get("requestState"):
             view = await conversations.visit(state, responses, progress=context.progress)
             return conversations.as_reply(view)
-        try:
+        with suppress(Forgotten):  # It did nothing, so a new session can have the call.
             return await self._converse(context, method, params)
-        except TurnedAway as refusal:
-            if refusal.status not in (400, 404):
-                raise
-        # It has forgotten the session, and so did nothing.
         return await self._converse(context, method, params)
 
     async def _converse(self, context: BaseContext, method: str, params: JsonObject) -> JsonObject:

@@ -1,80 +1,143 @@
-"""Sockets for the HTTP client, straight on asyncio.
-
-The stock ones go through anyio, and send a request's head and body apart, which wakes the server
-twice.
-"""
+"""One HTTP/1.1 connection. It never sends a request again, whatever becomes of it."""
 
 import asyncio
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import cast
 
-import httpcore2
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from apps.upstreams.client.troubles import Lost
 
-class Sockets(httpcore2.AsyncNetworkBackend):
-    async def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Any = None,
-    ) -> httpcore2.AsyncNetworkStream:
-        with _connecting():
-            async with asyncio.timeout(timeout):
-                return _Stream(*await asyncio.open_connection(host, port))
+# Below what common servers allow. A write that meets a closing connection would be in doubt.
+KEEP_ALIVE = 1.5
+# A stream's end often follows its last event by a moment, and the connection is worth keeping.
+LINGER = 0.05
+MAX_HEAD_BYTES = 256 * 1024
+MAX_UNREAD_BYTES = 256 * 1024
+
+_FRAMING = (b"content-length", b"transfer-encoding")
 
 
-class _Stream(httpcore2.AsyncNetworkStream):
-    """Reads and writes have no timeouts of their own: each request has one as a whole."""
+class Socket(asyncio.Protocol):
+    def __init__(self, idle: dict["Socket", float]) -> None:
+        """It is in `idle` while it can take a request, with the time at which that ends."""
+        self._idle = idle
+        self._parser = HttpResponseParser(self)
+        self._failure = ""
+        self._timer: asyncio.TimerHandle | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._reset()
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        self._unsent: list[bytes] = []
+    def _reset(self) -> None:
+        self._status = self._overhead = self._unread = 0
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._chunks: deque[bytes] = deque()
+        self._is_complete = self._is_reusable = self._is_released = False
 
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        self._unsent.append(buffer)
+    async def exchange(self, request: bytes) -> tuple[int, list[tuple[bytes, bytes]]]:
+        """The reply's status and headers. `release` must follow, even if this fails."""
+        if self._timer:
+            self._timer.cancel()
+        self._reset()
+        if not self._failure:
+            self._transport.write(request)
+        await self._until(lambda: self._status)
+        return self._status, self._headers
 
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+    async def read(self) -> bytes:
+        """The next piece of the body, or nothing at its end."""
+        await self._until(lambda: self._chunks or self._is_complete)
+        piece = b"".join(self._chunks)
+        self._drop_unread()
+        return piece
+
+    def release(self) -> None:
+        self._is_released = True
+        self._drop_unread()
+        if self._is_complete:
+            self._rest()
+        else:
+            self._close_in(LINGER)
+
+    def close(self, failure: str = "broke the connection") -> None:
+        self._failure = self._failure or failure
+        self._idle.pop(self, None)
+        self._transport.abort()
+        self._wake()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        runs_to_the_end = not any(name.lower() in _FRAMING for name, _ in self._headers)
+        self._is_complete |= bool(self._status) and runs_to_the_end and not (exc or self._failure)
+        self.close()
+
+    def data_received(self, data: bytes) -> None:
+        self._overhead += len(data)
         try:
-            if self._unsent:
-                request, self._unsent = b"".join(self._unsent), []
-                self._writer.write(request)
-            return await self._reader.read(max_bytes)
-        except (OSError, RuntimeError) as error:  # uvloop raises the second once it has closed.
-            raise httpcore2.ReadError from error
+            self._parser.feed_data(data)
+        except (HttpParserError, HttpParserUpgrade):
+            self.close("answered with what is not HTTP")
+        if self._overhead > MAX_HEAD_BYTES:
+            self.close(f"answered with over {MAX_HEAD_BYTES:,} bytes of headers")
+        elif self._is_released and self._is_complete:
+            self._rest()
+        elif self._unread > MAX_UNREAD_BYTES and not self._failure:
+            self._transport.pause_reading()
+        self._wake()
 
-    async def start_tls(
-        self,
-        ssl_context: ssl.SSLContext,
-        server_hostname: str | None = None,
-        timeout: float | None = None,
-    ) -> httpcore2.AsyncNetworkStream:
-        try:
-            with _connecting():
-                async with asyncio.timeout(timeout):
-                    await self._writer.start_tls(ssl_context, server_hostname=server_hostname)
-        except BaseException:
-            await self.aclose()
-            raise
-        return self
+    def on_message_begin(self) -> None:
+        if self._is_complete:  # It would be taken for the reply to the next caller's request.
+            raise ValueError("A second reply to one request.")
 
-    async def aclose(self) -> None:
-        self._writer.transport.abort()
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._status:
+            self._headers.append((name, value.strip()))
 
-    def get_extra_info(self, info: str) -> Any:
-        if info == "is_readable":  # Asked of an idle connection, to learn if it has been closed.
-            return self._reader.at_eof() or self._writer.is_closing()
-        return self._writer.get_extra_info(info)
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self._status = status
+        else:
+            self._headers = []
 
+    def on_body(self, body: bytes) -> None:
+        self._chunks.append(body)
+        self._overhead = 0
+        self._unread += len(body)
 
-@contextmanager
-def _connecting() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError as error:
-        raise httpcore2.ConnectTimeout from error
-    except OSError as error:
-        raise httpcore2.ConnectError from error
+    def on_message_complete(self) -> None:
+        if self._status:
+            self._is_complete, self._is_reusable = True, self._parser.should_keep_alive()
+
+    async def _until(self, is_ready: Callable[[], object]) -> None:
+        while not is_ready():
+            if self._failure:
+                raise Lost(self._failure)
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _drop_unread(self) -> None:
+        if self._unread > MAX_UNREAD_BYTES and not self._failure:
+            self._transport.resume_reading()
+        self._chunks.clear()
+        self._unread = 0
+
+    def _rest(self) -> None:
+        # A server that answers before it has read the request leaves the rest of it on the way.
+        if self._failure or not self._is_reusable or self._transport.get_write_buffer_size():
+            self.close()
+        elif self not in self._idle:
+            self._idle[self] = time.monotonic() + KEEP_ALIVE
+            self._close_in(KEEP_ALIVE)
+
+    def _close_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.close)

@@ -12,9 +12,11 @@ from apps.protocol import versions, wire
 from apps.protocol.errors import METHOD_NOT_FOUND, ProtocolError
 from apps.protocol.wire import JsonObject
 from apps.runtime import clock
-from apps.upstreams import shapes
+from apps.upstreams import definitions, shapes
 from apps.upstreams.client.connections import HTTP, SSE, Connection, Dialect, as_trouble, streams
-from apps.upstreams.client.http import MAX_REPLY_BYTES, Http, Route, Unsent
+from apps.upstreams.client.http import Http, Route
+from apps.upstreams.client.pool import MAX_REPLY_BYTES
+from apps.upstreams.client.troubles import Unsent
 
 PATIENCE = 20.0
 MAX_ENTRIES = 5000
@@ -107,6 +109,8 @@ async def _page(connection: Connection, method: str, params: JsonObject) -> Json
         if error.code == METHOD_NOT_FOUND:
             return {}
         raise
+    listing = versions.LISTINGS[method]
+    page[listing] = definitions.mended(page.get(listing))
     if problem := shapes.problem_with(method, page):
         raise Unsent(f"answers {method} wrongly: {problem}")
     return page

@@ -52,7 +52,7 @@ _SIGNATURES = {
 
 
 class Remote(Operation):
-    repeatable = True
+    repeatable = has_marks = True
 
     def __init__(self, toolset: Toolset, definition: Definition, entry: JsonObject) -> None:
         super().__init__(toolset, definition, _SIGNATURES[definition.function.func])  # type: ignore[attr-defined]

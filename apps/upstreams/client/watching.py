@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,14 +16,17 @@ from apps.upstreams import offers, translating
 from apps.upstreams.addresses import Address
 from apps.upstreams.client import surveys
 from apps.upstreams.client.connections import Connection, Dialect, spawn
-from apps.upstreams.client.http import Route, Trouble
+from apps.upstreams.client.http import Route
 from apps.upstreams.client.servers import Server
+from apps.upstreams.client.troubles import Trouble
 from apps.upstreams.models import LONGEST_INTERVAL, Upstream
 
 USUAL_INTERVAL = 60.0
 SHORTEST_INTERVAL = 5.0
 # However often it announces changes or its calls fail.
 SHORTEST_PAUSE = 0.5
+# Reading and storing long lists uses the loop and the database, which all tools share.
+REST_PER_SECOND_OF_WORK = 5
 LONGEST_RETRY = 30.0
 MAX_SUBSCRIPTIONS = 100
 
@@ -83,6 +87,7 @@ class Watch:
         try:
             while True:
                 self._due.clear()
+                began = time.monotonic()
                 survey = await surveys.read_lists(connection, survey)
                 self._failures = 0
                 await self._store(offers.record, survey)
@@ -90,7 +95,8 @@ class Watch:
                     if listening:
                         listening.cancel()
                     listening = spawn(self._listen(connection, survey.dialect, wanted))
-                await asyncio.sleep(SHORTEST_PAUSE)
+                rest = REST_PER_SECOND_OF_WORK * (time.monotonic() - began)
+                await asyncio.sleep(min(max(SHORTEST_PAUSE, rest), USUAL_INTERVAL))
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._due.wait(), _interval(survey.ttl))
         finally:

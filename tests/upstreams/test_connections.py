@@ -1,0 +1,133 @@
+"""HTTP as servers really speak it, and as broken ones do."""
+
+import json
+from itertools import chain, count, repeat
+
+import pytest
+
+from apps.upstreams.client import conversations, servers, sockets
+from tests.support.services import wait_until
+from tests.upstreams.kit import TEAM, Raw, form, mark, register, said
+
+pytestmark = pytest.mark.once
+OK = b"HTTP/1.1 200 OK\r\n"
+JSON = OK + b"Content-Type: application/json\r\n"
+STREAM = OK + b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+LAST_CHUNK = b"0\r\n\r\n"
+
+
+def message(**fields):
+    return json.dumps({"jsonrpc": "2.0", **fields}).encode()
+
+
+def event(**fields):
+    data = b"data: %s\n\n" % message(**fields)
+    return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+def whole(body):
+    return JSON + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+def on_call(server, reply):
+    server.guard = lambda seen: seen.method == "tools/call" and reply(seen)
+
+
+def make_old(server, **headers):
+    def greet(seen):
+        result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+        result["serverInfo"] = {"name": "old", "version": "1"}
+        return Raw(200, message(id=seen.id, result=result), headers)
+
+    del server.script["server/discover"]
+    server.script["initialize"] = lambda _: greet(server.received("initialize")[-1])
+    accepted = [None, "notifications/initialized", "notifications/cancelled"]
+    server.script |= dict.fromkeys(accepted, Raw(202))
+
+
+def test_a_connection_is_kept_after_a_reply_of_any_framing(agent, server, monkeypatch):
+    monkeypatch.setattr(sockets, "KEEP_ALIVE", 60)
+    register(server.url)
+    long = "x" * 3 * sockets.MAX_UNREAD_BYTES
+    for reply in (
+        lambda seen: [whole(message(id=seen.id, result=said(long)))],
+        lambda seen: [STREAM + event(id=seen.id, result=said(long)) + LAST_CHUNK],
+        lambda seen: [b"HTTP/1.1 103 Hints\r\n\r\n", whole(message(id=seen.id, result=said(long)))],
+    ):
+        on_call(server, lambda seen, reply=reply: iter(reply(seen)))
+        assert agent.call("up_pay").value == long
+    assert len({seen.port for seen in server.received()}) == 1
+
+
+def test_a_surplus_reply_is_not_given_to_the_next_caller(mcp, agent, server):
+    register(server.url)
+
+    def twice(seen):
+        mine, stray = (message(id=seen.id + n, result=said(f"+{n}")) for n in (0, 1))
+        return iter([whole(mine) + whole(stray)])
+
+    on_call(server, twice)
+    callers = (agent, mcp.client("bob", teams=[TEAM]))
+    assert [each.call("up_pay").value for each in callers] == ["+0", "+0"]
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "complaint"),
+    [
+        (JSON + b"\r\n", b" ", "over 16,777,216 bytes"),
+        (b"HTTP/1.1 401 No\r\n\r\n", b" ", "over 16,777,216 bytes"),
+        (OK + b"X: ", b"y", "bytes of headers"),
+        (OK + b"Content-Type: text/event-stream\r\n\r\ndata: ", b"y", "SSE stream failed"),
+        (b"", b"SSH", "not HTTP"),
+    ],
+)
+def test_an_endless_reply_is_cut_short(agent, server, start, piece, complaint):
+    mark(register(server.url), "pay", "read_only")
+    on_call(server, lambda _: chain([start], repeat(piece * 65536)))
+    assert complaint in agent.call("up_pay").text
+
+
+def test_an_old_server_is_called_again_only_if_it_has_forgotten_the_session(agent, server):
+    make_old(server, **{"Mcp-Session-Id": "s"})
+    register(server.url)
+    for words, calls in (("No valid session ID", 2), ("The mail could not be sent", 1)):
+        server.seen.clear()
+        server.script["tools/call"] = Raw(400, {"error": {"code": -32000, "message": words}})
+        assert (agent.call("up_pay").is_error, len(server.received())) == (True, calls)
+
+
+def test_an_old_server_without_sessions_is_never_called_again(agent, server):
+    make_old(server)
+    register(server.url)
+    server.script["tools/call"] = Raw(404)
+    assert (agent.call("up_pay").is_error, len(server.received())) == (True, 1)
+
+
+def test_replies_that_an_old_server_leaves_open_do_not_pile_up(agent, server, monkeypatch):
+    monkeypatch.setattr(servers, "MAX_LEFT_OPEN", 0)
+    make_old(server, **{"Mcp-Session-Id": "s"})
+    mark(register(server.url, timeout=1), "pay", "read_only")
+    server.script["tools/call"] = server.stall
+    assert "timed out" in agent.call("up_pay").text
+    server.script["tools/call"] = said("done")
+    opened = len(server.received("initialize"))
+    assert agent.call("up_pay").value == "done"
+    assert len(server.received("initialize")) > opened
+
+
+def test_an_old_server_that_asks_without_end_loses_its_session(agent, server):
+    make_old(server)
+    register(server.url)
+    hung_up = []
+
+    def flood(_):
+        try:
+            yield STREAM
+            yield from (event(id=f"q{n}", **form()) for n in count())
+        finally:
+            hung_up.append(True)
+
+    on_call(server, flood)
+    asked = agent.call("up_pay")
+    assert len(asked.questions) <= conversations.MAX_OPEN_QUESTIONS
+    wait_until(lambda: hung_up, "the connection to be closed")
