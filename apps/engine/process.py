@@ -99,4 +99,4 @@ class Engine:
         clock.synchronize()
         if not self._has_keys:
             self._has_keys = bool(sealing.load_keys())
-        serving.load()
+        serving.load_soon()

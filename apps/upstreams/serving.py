@@ -5,21 +5,23 @@ import threading
 from typing import TYPE_CHECKING
 
 from apps.catalog import registry
-from apps.catalog.compiling import CompiledToolset
 from apps.runtime import connections
+from apps.runtime.lanes import Lane
 from apps.upstreams.models import Upstream
 
 if TYPE_CHECKING:
     from apps.upstreams.client.servers import Server
+    from apps.upstreams.client.toolsets import RemoteToolset
     from apps.upstreams.client.watching import Watch
 
 logger = logging.getLogger("mcpplatform.upstreams")
 
 _editions: dict[str, str] = {}
 _watches: dict[str, "Watch"] = {}
-_toolsets: dict[str, CompiledToolset] = {}
+_toolsets: dict[str, "RemoteToolset"] = {}
 _is_serving = False
 _lock = threading.RLock()
+_loader = Lane("upstreams", 1)
 
 
 def start() -> None:
@@ -37,11 +39,21 @@ def stop() -> None:
 def load() -> None:
     with _lock:
         if _is_serving:
-            _become(dict(Upstream.objects.values_list("id", "edition")))
+            _become(_stored())
+
+
+def load_soon() -> None:
+    """A long list takes seconds to compile, and must not hold up a poll for revoked keys."""
+    if not _loader.unfinished and _stored() != _editions:
+        _loader.submit(load)
 
 
 def server_of(upstream_id: str) -> "Server | None":
     return watch.server if (watch := _watches.get(upstream_id)) else None
+
+
+def _stored() -> dict[str, str]:
+    return dict(Upstream.objects.values_list("id", "edition"))
 
 
 def _become(editions: dict[str, str]) -> None:
@@ -71,8 +83,7 @@ def _take_up(upstream: Upstream) -> None:
     if watch is None or not watch.fits(upstream):
         _drop(upstream.pk)
         watch = _watches[upstream.pk] = Watch(upstream)
-    tools = list(upstream.tools.order_by("id"))
-    _toolsets[upstream.pk] = RemoteToolset(upstream, tools, watch.server)
+    _toolsets[upstream.pk] = RemoteToolset(upstream, watch.server, _toolsets.get(upstream.pk))
 
 
 def _drop(upstream_id: str) -> None:

@@ -9,6 +9,7 @@ from django.core.management import CommandError, call_command
 from apps.access import people
 from apps.access.models import Grant
 from apps.approvals import policies
+from apps.catalog import registry
 from apps.upstreams import changes
 from apps.upstreams.client import watching
 from apps.upstreams.models import Upstream
@@ -134,3 +135,13 @@ def test_an_upstream_cannot_take_a_hosted_name(mcp, agent, server):
     mcp.serve(hosted)
     register(server.url)
     assert (agent.call("up_pay").value, server.received()) == ("hosted", [])
+
+
+def test_a_change_compiles_only_the_tool_that_it_touches(mcp, server):
+    def compiled():
+        return {each.name: each for each in registry.current().operations()}
+
+    server.tools = [tool("pay"), tool("look")]
+    upstream, before = register(server.url), compiled()
+    changes.mark(upstream, "look", promise="read_only", by=None)
+    assert [name for name, each in compiled().items() if each is not before[name]] == ["up_look"]

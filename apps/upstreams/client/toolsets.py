@@ -1,6 +1,6 @@
 """An upstream's tools, prompts and resources, as operations of the catalog."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -74,14 +74,18 @@ class EveryUri(Template):
 
 
 class RemoteToolset(CompiledToolset):
-    def __init__(self, upstream: Upstream, tools: list[Tool], server: Server) -> None:
-        super().__init__(Toolset(upstream.name, upstream.team))
+    def __init__(self, upstream: Upstream, server: Server, before: "RemoteToolset | None") -> None:
+        """Checking a schema takes milliseconds, so unchanged tools are taken from `before`."""
+        super().__init__(before.toolset if before else Toolset(upstream.name, upstream.team))
         self.toolset.location = f"the upstream {upstream.name}"
         self._upstream = upstream
         self._errand = partial(Errand, upstream.name, server)
-        for tool in tools:
-            if tool.offered and not tool.problem:
-                self._add_tool(tool)
+        self._tools: dict[Hashable, Operation] = {}
+        for tool in upstream.tools.filter(problem="").order_by("id"):
+            if tool.offered:
+                state = tool.digest, tool.is_held, tool.promise, tool.confirm
+                self._tools[state] = (before and before._tools.get(state)) or self._tool(tool)
+        self.operations += self._tools.values()
         for prompt in upstream.listings.get("prompts", ()):
             self._add_prompt(prompt)
         if "resources" in upstream.listings:
@@ -94,7 +98,7 @@ class RemoteToolset(CompiledToolset):
                 entry = translating.entry(self.toolset.name, original)
                 yield listing, entry[key], entry
 
-    def _add_tool(self, tool: Tool) -> None:
+    def _tool(self, tool: Tool) -> Operation:
         # Nobody has read a held definition, so none of it is shown to anyone.
         unread: JsonObject = {"name": tool.name, "inputSchema": {"type": "object"}}
         definition = (tool.accepted or unread) if tool.is_held else tool.offered
@@ -116,7 +120,7 @@ class RemoteToolset(CompiledToolset):
             input_schema=definitions.checked_here(definition["inputSchema"]),
         )
         entry = translating.tool_entry(self.toolset.name, tool, definition)
-        operation = self._add("tool", tool.name, plan, options, entry)
+        operation = self._operation("tool", tool.name, plan, options, entry)
         operation.headers = mirrored
         operation.parser.schema = {"properties": {}} | definition["inputSchema"]
         if tool.is_held:
@@ -125,26 +129,29 @@ class RemoteToolset(CompiledToolset):
                 f"{operation.name} is new or has changed at its upstream, and is held until an "
                 f"admin of {self.toolset.team} has reviewed it."
             )
+        return operation
 
     def _add_prompt(self, prompt: JsonObject) -> None:
         def plan(arguments: JsonObject) -> Errand:
             return self._errand(versions.GET_PROMPT, {"name": name, "arguments": arguments})
 
         name, entry = prompt["name"], translating.entry(self.toolset.name, prompt)
-        operation = self._add("prompt", name, plan, Options(read_only=True), entry)
+        operation = self._operation("prompt", name, plan, Options(read_only=True), entry)
         operation.suggest = partial(self._suggest, lambda _: {"type": "ref/prompt", "name": name})
+        self.operations.append(operation)
 
     def _add_resources(self) -> None:
         prefix = translating.public_uri(self.toolset.name, "")
         plan = partial(self._errand, versions.READ_RESOURCE)
         options = Options(read_only=True)
-        operation = self._add("resource", "resource", plan, options, {})
+        operation = self._operation("resource", "resource", plan, options, {})
         operation.template, operation.listed = EveryUri(prefix), False
         operation.suggest = partial(
             self._suggest, lambda uri: {"type": "ref/resource", "uri": uri.removeprefix(prefix)}
         )
+        self.operations.append(operation)
 
-    def _add(
+    def _operation(
         self, kind: Kind, name: str, plan: Plan, options: Options, entry: JsonObject
     ) -> Operation:
         def made_of(function: Callable[..., Any]) -> Remote:
@@ -156,7 +163,7 @@ class RemoteToolset(CompiledToolset):
 
         # A run is never taken up by another upstream that is later given the same name.
         options = replace(options, version=self._upstream.id)
-        self.operations.append(operation := made_of(_relay))
+        operation = made_of(_relay)
         if options.read_only and not options.confirm:
             operation.glance = made_of(_glance)
         return operation
