@@ -1,33 +1,71 @@
 """uvicorn's HTTP protocol, without two packets and a new timer for every small call.
 
-It leans on uvicorn's internals, so pyproject.toml holds uvicorn to one minor version.
+It also bounds what a stranger's connection can hold, which uvicorn leaves to a proxy. It leans on
+uvicorn's internals, so pyproject.toml holds uvicorn to one minor version.
 """
 
 import asyncio
 import time
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from apps.protocol.replies import ANSWER_AT_ONCE
+
+MAX_HEAD_BYTES = 128 * 1024
 
 _HEAD = b"HTTP/1.1 200 OK\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
 
 
 class Protocol(HttpToolsProtocol):
+    _head_size = 0
+    # What the last look at the connection found unfinished.
+    _uploading: object = None
+    _unsent = 0
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = {**self.app_state, ANSWER_AT_ONCE: self._answer_at_once}
         self._answered_at = time.monotonic()
-        self._close_if_idle()
+        self._look()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._idle_timer.cancel()
+        self._timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        begun = self.scope
+        while True:
+            try:
+                self.parser.feed_data(data)
+                break
+            except (HttpParserError, HttpParserUpgrade) as stop:
+                if isinstance(stop, HttpParserError) or self.scope["method"] == "CONNECT":
+                    self.send_400_response("Invalid HTTP request received.")
+                    return
+                self.parser = HttpRequestParser(self)
+                data = self._head_without_upgrade() + data[stop.args[0] :]
+        if self.scope is not begun:
+            self._head_size = 0
+        elif self.cycle is None or self.cycle.scope is not begun:
+            self._head_size += len(data)
+            if self._head_size > MAX_HEAD_BYTES:
+                self.send_400_response(f"The headers are over {MAX_HEAD_BYTES:,} bytes.")
+
+    def _should_upgrade(self) -> bool:
+        return True  # So that uvicorn starts nothing for a request whose body the parser skips.
+
+    def _head_without_upgrade(self) -> bytes:
+        """Some clients offer h2c with every request. The offer is declined, and the rest stands."""
+        method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
+        kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(kept))
 
     def on_response_complete(self) -> None:
         self._answered_at = time.monotonic()
         if self.pipeline or self.flow.read_paused:
             super().on_response_complete()
+            self._unset_keepalive_if_required()
 
     def _answer_at_once(self, scope: object, body: bytes) -> bool:
         """Send a 200 with JSON, or return False to have it sent the usual way."""
@@ -42,12 +80,19 @@ class Protocol(HttpToolsProtocol):
         self.on_response_complete()
         return True
 
-    def _close_if_idle(self) -> None:
-        """This also ends a connection that never finishes the head of a request."""
-        is_serving = self.cycle is not None and not self.cycle.response_complete
-        idle = 0.0 if is_serving else time.monotonic() - self._answered_at
-        if idle >= self.timeout_keep_alive:
+    def _look(self) -> None:
+        """End a connection that rests, never finishes a request, or has stopped reading."""
+        cycle, left = self.cycle, float(self.timeout_keep_alive)
+        is_serving = cycle is not None and not cycle.response_complete
+        uploading = cycle if is_serving and cycle.more_body and not self.pipeline else None
+        unsent = self.transport.get_write_buffer_size()
+        if (uploading and uploading is self._uploading) or 0 < unsent == self._unsent:
+            self.transport.abort()  # `close` would wait for the client to read.
+            return
+        self._uploading, self._unsent = uploading, unsent
+        if not (is_serving or unsent):
+            left -= time.monotonic() - self._answered_at
+        if left <= 0:
             self.transport.close()
         else:
-            left = self.timeout_keep_alive - idle
-            self._idle_timer = self.loop.call_later(left, self._close_if_idle)
+            self._timer = self.loop.call_later(left, self._look)

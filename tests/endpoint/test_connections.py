@@ -1,7 +1,7 @@
 """The server's own changes to how uvicorn treats a connection."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import uvicorn
@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.once, pytest.mark.usefixtures("mcp")]  # Which sets Dj
 
 PROTOCOL = "mcpplatform.http:Protocol"
 KEEP_ALIVE = 0.3
+FLOOD = 30_000_000  # More than the sockets buffer.
 
 
 async def echo(scope, receive, send):
@@ -19,12 +20,12 @@ async def echo(scope, receive, send):
     body = await exchange.read_body(10**8)
     if body == b"slow":
         await asyncio.sleep(3 * KEEP_ALIVE)
-    await exchange.respond(200, body)
+    await exchange.respond(200, b"x" * FLOOD if body == b"flood" else body)
 
 
 @asynccontextmanager
-async def connection():
-    options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": KEEP_ALIVE}
+async def connection(keep_alive=KEEP_ALIVE):
+    options = {"lifespan": "off", "log_config": None, "timeout_keep_alive": keep_alive}
     server = uvicorn.Server(uvicorn.Config(echo, port=0, http=PROTOCOL, **options))
     serving = asyncio.create_task(server.serve())
     while not server.started:
@@ -55,7 +56,7 @@ def test_pipelined_requests_of_any_size_are_answered_in_order():
     bodies = [b"one", b"x" * 3_000_000, b"three", b"y" * 70_000, b"five"]
 
     async def scene():
-        async with connection() as (reader, writer):
+        async with connection(keep_alive=60) as (reader, writer):
             writer.write(b"".join(map(post, bodies)))
             return [(await read_reply(reader))[1] for _ in bodies]
 
@@ -81,10 +82,62 @@ def test_a_connection_is_closed_when_idle_and_never_during_a_slow_call():
     assert asyncio.run(scene()) == (b"slow", b"")
 
 
-def test_a_request_whose_head_never_ends_loses_its_connection():
+@pytest.mark.parametrize("start", [b"POST / HTTP/1.1\r\nhost: ", post(b"body")[:-1]])
+def test_a_request_that_never_ends_loses_its_connection(start):
     async def scene():
         async with connection() as (reader, writer):
-            writer.write(b"POST / HTTP/1.1\r\nhost: ")
+            writer.write(start)
             return await reader.read()
 
     assert asyncio.run(scene()) == b""
+
+
+def test_a_client_that_stops_reading_loses_its_connection():
+    async def scene():
+        async with connection() as (_, writer):
+            writer.write(post(b"flood"))
+            while not writer.is_closing():  # Only a write finds out.
+                writer.write(b"\r\n")
+                await asyncio.sleep(0.05)
+            with pytest.raises(ConnectionError):
+                await writer.wait_closed()
+
+    asyncio.run(scene())
+
+
+def test_headers_without_end_are_cut_off():
+    async def scene():
+        sent = 0
+        async with connection(keep_alive=60) as (_, writer):
+            writer.write(b"POST / HTTP/1.1\r\nx: ")
+            with suppress(ConnectionError):
+                while sent < FLOOD:
+                    writer.write(b"x" * 50_000)
+                    await writer.drain()
+                    sent += 50_000
+        return sent
+
+    assert asyncio.run(scene()) < FLOOD
+
+
+def test_an_offer_of_http_2_is_declined_and_its_request_served():
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
+    bodies = [b"one", b"x" * 300_000, b""]
+
+    async def scene():
+        async with connection(keep_alive=60) as (reader, writer):
+            writer.write(b"".join(post(body, offer) for body in bodies))
+            return [(await read_reply(reader))[1] for _ in bodies]
+
+    assert asyncio.run(scene()) == bodies
+
+
+def test_a_client_that_expects_100_continue_gets_it_and_then_its_answer():
+    async def scene():
+        async with connection(keep_alive=60) as (reader, writer):
+            writer.write(post(b"late", b"expect: 100-continue\r\n")[:-4])
+            go_on = await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"late")
+            return go_on.strip(), (await read_reply(reader))[1]
+
+    assert asyncio.run(scene()) == (b"HTTP/1.1 100 Continue", b"late")
