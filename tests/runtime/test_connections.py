@@ -1,8 +1,11 @@
 """Threads beyond MCP_CONNECTIONS keep no connection, and do not pay for a new one each time."""
 
+from collections import deque
+
 import psycopg
 import pytest
 
+from apps.runtime import spares
 from tests.support.services import wait_until
 from tests.support.wire import Wire
 
@@ -54,3 +57,15 @@ def test_a_connection_left_in_a_transaction_is_not_passed_on(site):
     spoiled, _ = call(leave_open=True)
     wait_until(lambda: call()[1] == 0, "its transaction to end")
     assert spoiled not in {call()[0] for _ in range(5)}
+
+
+def test_a_spare_that_the_server_has_ended_is_not_handed_out(site, monkeypatch):
+
+    monkeypatch.setattr(spares, "KEPT_FOR", 60)
+    monkeypatch.setattr(spares, "_spares", deque())
+    with psycopg.connect(site[0], autocommit=True) as sound:
+        ended = psycopg.connect(site[0], autocommit=True)
+        sound.execute("SELECT pg_terminate_backend(%s, 30000)", [ended.info.backend_pid])
+        for connection in (sound, ended):
+            spares.put("spare", connection)
+        assert spares.take("spare") is sound
