@@ -1,7 +1,7 @@
 """Executing queued runs in this process, on threads that no request is waiting for."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
@@ -28,8 +28,9 @@ class _Lot:
     A claim names the epoch that was read, so reading a run early is safe.
     """
 
-    def __init__(self, run_ids: Sequence[str]) -> None:
+    def __init__(self, run_ids: Sequence[str], forget: Callable[[Sequence[str]], None]) -> None:
         self._run_ids = run_ids
+        self._forget = forget
         self._runs: dict[str, Run] | None = None
         self._lock = threading.Lock()
 
@@ -37,7 +38,9 @@ class _Lot:
         with self._lock:
             if self._runs is None:
                 self._runs = {}  # If the read fails, the sweeper finds the rest.
-                self._runs = lookup.load_many(self._run_ids)
+                # A doorbell that rings after the read brings news, and must not pass for a repeat.
+                self._forget(self._run_ids)
+                self._runs = {} if draining.is_set() else lookup.load_many(self._run_ids)
             return self._runs.pop(run_id, None)
 
 
@@ -98,15 +101,17 @@ class Runner:
             self._offered.update(new)
         for start in range(0, len(new), RUNS_IN_A_LOT):
             some = new[start : start + RUNS_IN_A_LOT]
-            lot = _Lot(some)
+            lot = _Lot(some, self._forget)
             for run_id in some:
                 lane.submit(self._take, run_id, lot)
 
     def _take(self, run_id: str, lot: _Lot) -> None:
-        with self._lock:
-            self._offered.discard(run_id)
-        if not draining.is_set() and (run := lot.pop(run_id)):
+        if run := lot.pop(run_id):
             advance.advance(run)
+
+    def _forget(self, run_ids: Sequence[str]) -> None:
+        with self._lock:
+            self._offered.difference_update(run_ids)
 
     def _lane(self, toolset: str) -> Lane:
         with self._lock:

@@ -5,7 +5,8 @@ import pytest
 
 from apps.engine.background import OVERFLOW, Runner
 from apps.events import bus
-from apps.runs import transitions
+from apps.runs import answers, transitions
+from mcpplatform import Workflow
 from tests.support.services import wait_until
 
 pytestmark = pytest.mark.once
@@ -40,3 +41,31 @@ def test_a_full_worker_passes_a_run_to_an_idle_one_of_its_queue(
             bus.unsubscribe(OVERFLOW, runner.relieve)
     mcp.wait()
     assert sorted(done) == ["a", "b", "c"]
+
+
+def test_a_run_that_is_woken_after_its_lot_was_read_still_starts(
+    mcp, shop, connect, done, monkeypatch
+):
+    gate = threading.Event()
+
+    @shop.tool(task=True)
+    def render(flow: Workflow, tag: str) -> None:
+        if tag == "woken":
+            flow.confirm("sure", "Sure?")
+        flow.step("note", done.append, tag)
+        flow.step("wait", gate.wait, 60)
+
+    client = connect(supports=["elicitation", "tasks"])
+    woken = client.call("render", tag="woken")
+    mcp.wait()
+    monkeypatch.setattr(transitions, "doorbells", [])
+    monkeypatch.setattr(transitions, "DOORBELL_GRACE", timedelta(hours=1))
+    runner, slow = Runner(1), client.call("render", tag="slow")
+    try:
+        runner._offer([slow.run_id, woken.run_id], "shop")  # One lot, in this order.
+        wait_until(lambda: done == ["slow"], "the lot to be read")
+        answers.record(woken.run_id, {"sure": {"action": "accept", "content": {"confirm": True}}})
+        runner.offer_ids([woken.run_id])
+    finally:
+        gate.set()
+    wait_until(lambda: "woken" in done, "the woken run")
