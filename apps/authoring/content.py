@@ -8,12 +8,20 @@ from typing import Any, Literal
 from apps.protocol.replies import without_none
 from apps.protocol.wire import JsonObject
 
+_ROLES = ("user", "assistant")
+
 
 @dataclass(frozen=True)
 class Content:
     _: KW_ONLY
     audience: Sequence[Literal["user", "assistant"]] | None = None
     priority: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.priority is not None and not 0 <= self.priority <= 1:
+            raise ValueError(f"A priority is from 0 to 1, not {self.priority!r}.")
+        if self.audience and any(each not in _ROLES for each in self.audience):
+            raise ValueError(f"An audience is a list of 'user' and 'assistant': {self.audience!r}.")
 
     def to_wire(self) -> JsonObject:
         annotations = without_none({"audience": self.audience, "priority": self.priority})
@@ -28,7 +36,7 @@ class Text(Content):
     text: str
 
     def _fields(self) -> JsonObject:
-        return {"type": "text", "text": self.text}
+        return {"type": "text", "text": str(self.text)}
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,10 @@ class Message:
 
     content: str | Content
     role: Literal["user", "assistant"] = "user"
+
+    def __post_init__(self) -> None:
+        if self.role not in _ROLES:
+            raise ValueError(f"The protocol's roles are 'user' and 'assistant', not {self.role!r}.")
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,11 @@ class ToolRenderer:
 
     def __call__(self, value: Any, _subject: str) -> JsonObject:
         adapter = self.adapter
-        if adapter is None or isinstance(value, ToolResult):
+        if adapter is None:
             return _untyped(value)
+        if isinstance(value, ToolResult):
+            # Spelled out or not, a success must keep the promise of the output schema.
+            return _spelled_out(value, {} if value.is_error else self(value.structured, _subject))
         checked = adapter.validator.validate_python(value, by_alias=True, by_name=True)
         try:
             plain = adapter.serializer.to_python(
@@ -91,7 +94,7 @@ def _structured(plain: Json, key: str | None) -> JsonObject:
 
 def _untyped(value: Any) -> JsonObject:
     if isinstance(value, ToolResult):
-        return _spelled_out(value)
+        return _spelled_out(value, {})
     if value is None:
         return {"content": [replies.text("Done.")]}
     if isinstance(value, Handle):
@@ -104,10 +107,10 @@ def _untyped(value: Any) -> JsonObject:
     return _structured(plain, None if isinstance(plain, dict) else VALUE_KEY)
 
 
-def _spelled_out(value: ToolResult) -> JsonObject:
+def _spelled_out(value: ToolResult, checked: JsonObject) -> JsonObject:
     items = [value.content] if isinstance(value.content, str | Content) else value.content
-    result: JsonObject = {"content": []}
-    if value.structured is not None:
+    result: JsonObject = checked or {"content": []}
+    if value.structured is not None and not checked:
         plain = _plain(value.structured)
         result = _structured(plain, None if isinstance(plain, dict) else VALUE_KEY)
     if items:

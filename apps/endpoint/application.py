@@ -66,7 +66,13 @@ def _admit(exchange: Exchange, body: bytes) -> Request | None:
     method = envelope.method
     if envelope.id is UNSET:
         return None
-    request = requests.read_request(envelope.id, method, requests.read_params(envelope))
+    params = None
+    try:
+        params = requests.read_params(envelope)
+        request = requests.read_request(envelope.id, method, params)
+    except errors.ProtocolError:
+        _refuse_if_foreign(exchange, method if params is None else None)
+        raise
     exchange.meta, exchange.client = request.meta, request.client
     version = request.client.protocol_version
     headers.check_version(exchange.headers, version)
@@ -83,6 +89,15 @@ def _admit(exchange: Exchange, body: bytes) -> Request | None:
     if request.meta.log_level:
         tally.use(exchange, [Feature.LOGGING])
     return request
+
+
+def _refuse_if_foreign(exchange: Exchange, method: str | None) -> None:
+    """Params are malformed only by our rules, which another revision or method need not share."""
+    named = exchange.headers.get(b"mcp-protocol-version", _LATEST).decode("latin-1")
+    if named != LATEST and named not in OLD:
+        raise tally.unsupported(exchange, named)
+    if method is not None and method not in methods.HANDLERS:
+        raise errors.unknown_method(method)
 
 
 async def _other_verb(exchange: Exchange) -> None:

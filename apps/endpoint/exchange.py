@@ -163,7 +163,8 @@ class Exchange(Link):
         token = self.meta.progress_token
         if token is not None and self._last_progress < progress < math.inf:
             self._last_progress = progress
-            params = {"progress": _number(progress), "total": total and _number(total)}
+            known = _number(total) if total is not None and math.isfinite(total) else None
+            params = {"progress": _number(progress), "total": known}
             params |= {"progressToken": token, "message": message}
             if self._notify("notifications/progress", replies.without_none(params)):
                 self.progressed_at = time.monotonic()
@@ -236,7 +237,7 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 def _number(value: float) -> Any:
-    return value if isinstance(value, int) else float(value)
+    return value if type(value) is int else float(value)
 
 
 def _too_large(limit: int) -> errors.ProtocolError:

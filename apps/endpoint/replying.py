@@ -34,7 +34,10 @@ async def see_through(exchange: Exchange, work: Awaitable[None]) -> None:
         if problem.status == 401 or isinstance(problem, InsufficientScope):
             challenge = credentials.challenge(exchange, problem)
             exchange.extra_headers = [*exchange.extra_headers, *challenge]
-        problem = exchange.reword(problem) if exchange.reword else problem
+        if exchange.reword:
+            problem = exchange.reword(problem)
+        else:
+            problem.code = errors.permitted(problem.code)
         extra = _HEADERS_BY_STATUS.get(problem.status, ())
         if problem.code == errors.TOO_MANY and problem.status == 429:
             extra = [(b"retry-after", b"%d" % problem.data[errors.RETRY_AFTER])]

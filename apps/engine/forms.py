@@ -106,6 +106,8 @@ def _checked(schema: JsonObject) -> JsonObject:
         raw_schemas.compile_checked(schema)
     except DefinitionError as error:
         raise Misuse(str(error)) from None
+    for name, field in schema.get("properties", {}).items():
+        _require_flat(f"The field {name!r}", field)
     return {"properties": {}, **schema}
 
 
@@ -138,13 +140,23 @@ def _single(field: JsonObject) -> JsonObject:
     return merged
 
 
+def _require_flat(label: str, field: Json) -> None:
+    """A client refuses the whole form over one field that the protocol does not allow."""
+    match field:
+        case {"type": kind} if kind in _PRIMITIVES:
+            return
+        case {"type": "array", "items": {"type": "string", "enum": _}}:
+            return
+        case {"type": "array", "items": {"anyOf": [{"const": str(), "title": _}, *_]}}:
+            return
+    raise Misuse(
+        f"{label} cannot be asked for: a form holds only text, numbers, booleans, choices and "
+        'lists of choices of text, each with its "type".'
+    )
+
+
 def _field(model: type[BaseModel], name: str, field: JsonObject) -> JsonObject:
-    is_choice = field.get("type") == "array" and "enum" in field["items"]
-    if not (is_choice or field.get("type") in _PRIMITIVES):
-        raise Misuse(
-            f"{model.__name__}.{name} cannot be asked for: a form holds only text, numbers, "
-            "booleans, choices and lists of choices."
-        )
+    _require_flat(f"{model.__name__}.{name}", field)
     dropped = {"default"} if field.get("writeOnly") else set()
     if field.get("format") not in _FORMATS:
         dropped.add("format")

@@ -58,7 +58,7 @@ def unfinished(run: Run) -> JsonObject:
 
 
 def _input_required(visit: Visit, run: Run) -> JsonObject:
-    visit.call.client.require(questions.CAPABILITY[question.kind] for question in run.questions)
+    visit.call.client.require(map(questions.capability, run.questions))
     requests = {q.name: questions.as_request(q, visit.problems.get(q.name)) for q in run.questions}
     state = request_state.issue(visit.call, visit.digest, run)
     return {"resultType": "input_required", "inputRequests": requests, "requestState": state}

@@ -26,6 +26,8 @@ _STATUS = {
     MISSING_CAPABILITY: 400,
     UNSUPPORTED_VERSION: 400,
 }
+# Codes that an author or an upstream may raise, and that this revision forbids on the wire.
+_STAND_INS = {-32002: INVALID_PARAMS} | dict.fromkeys(range(-32099, -32022), INTERNAL_ERROR)
 QUOTE_LIMIT = 200
 
 
@@ -55,6 +57,10 @@ class ProtocolError(Exception):
     @classmethod
     def from_wire(cls, error: dict[str, Any]) -> "ProtocolError":
         return cls(error["message"], code=error["code"], data=error.get("data"))
+
+
+def permitted(code: int) -> int:
+    return _STAND_INS.get(code, code)
 
 
 def quote(value: object) -> str:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.conf import settings
 
 from apps.protocol.client import Client
-from apps.protocol.errors import INTERNAL_ERROR, ProtocolError
+from apps.protocol.errors import INTERNAL_ERROR, ProtocolError, permitted
 from apps.protocol.wire import JsonObject
 from apps.runs import answers, questions
 from apps.runs.models import Run
@@ -38,11 +38,12 @@ def detail(run: Run, client: Client) -> JsonObject:
     if task["status"] == "completed":
         task["result"] = {**run.result, "resultType": "complete"}
     elif task["status"] == "failed":
-        task["error"] = run.error or _fault_as_error(run)
+        error = run.error or _fault_as_error(run)
+        task["error"] = {**error, "code": permitted(error["code"])}
         task["statusMessage"] = task["error"]["message"]
     elif task["status"] == "input_required":
         # What the call that began the task declared still counts.
-        needs = (questions.CAPABILITY[question.kind] for question in run.questions)
+        needs = map(questions.capability, run.questions)
         client.require(need for need in needs if not Client(**run.client).supports(need))
         task["inputRequests"] = {
             answers.task_key(q): questions.as_request(q) for q in run.questions

@@ -149,6 +149,12 @@ async def write_async(ctx: Context, tag: str) -> str:
     return "written"
 
 
+@shop.tool(read_only=True)
+async def endless(ctx: Context) -> None:
+    """Reports progress towards no end."""
+    ctx.progress(1, float("inf"))
+
+
 FAILURES = {
     "bug": lambda: KeyError("hunter2"),
     "exit": lambda: SystemExit("hunter2"),

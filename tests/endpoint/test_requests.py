@@ -160,3 +160,18 @@ def test_nesting_is_served_to_64_levels_and_refused_beyond(ann):
 def test_brackets_inside_strings_are_not_nesting(ann):
     value = ["\\", '"[{' * 100, "\\\\", "[" * 100]
     assert ann.result("shop_echo", value=value)["structuredContent"] == {"value": value}
+
+
+def test_params_of_an_unknown_revision_or_method_are_not_held_to_our_rules(ann):
+    later = ann.request(
+        "server/discover",
+        meta={f"{RESERVED}protocolVersion": "2030-01-01", f"{RESERVED}clientCapabilities": []},
+        headers={"MCP-Protocol-Version": "2030-01-01"},
+    )
+    assert later["error"]["code"] == -32022
+    assert ann.request("vendor/rename", {"name": {"old": "a"}})["error"]["code"] == -32601
+
+
+def test_a_total_that_json_cannot_carry_is_left_out_of_progress(ann):
+    response = ann.post("tools/call", {"name": "shop_endless"}, meta={"progressToken": 0})
+    assert messages(response)[0]["params"] == {"progress": 1, "progressToken": 0}

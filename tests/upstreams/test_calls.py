@@ -267,3 +267,14 @@ def test_a_stalled_upstream_holds_up_only_its_own_tools(mcp, agent, server):
     assert not any(each.done() for each in stalled)
     server.stop()
     assert all(each.result(60).in_doubt for each in stalled)
+
+
+def test_a_page_to_open_goes_only_to_a_client_that_declared_it(agent, server):
+    params = {"mode": "url", "message": "Sign in", "url": "https://example.com/"}
+    page = {"method": "elicitation/create", "params": params}
+    server.script["tools/call"] = {"resultType": "input_required", "inputRequests": {"in": page}}
+    register(server.url)
+    needed = agent.call("up_pay").error["data"]["requiredCapabilities"]
+    assert needed == {"elicitation": {"url": {}}}
+    agent.capabilities = needed
+    assert agent.call("up_pay").questions["in"]["url"] == params["url"]
