@@ -1,5 +1,6 @@
 """A workflow's question as a request to the client, and the answer as a value again."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +27,13 @@ _KINDS = {
     "roots/list": Kind.ROOTS,
 }
 _PRIMITIVES = ("string", "number", "integer", "boolean")
+_DEFAULTS: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "number": (int, float),
+    "integer": (int,),
+    "boolean": (bool,),
+    "array": (list,),
+}
 _FORMATS = ("email", "uri", "date", "date-time")
 # What a form may say of a field. The model checks the rest when the answer comes.
 _KEYWORDS = {"type", "title", "description", "default", "enum", "items", "format"}
@@ -136,7 +144,11 @@ def _single(field: JsonObject) -> JsonObject:
     if "const" in merged:
         merged["enum"] = [merged["const"]]
     if merged.get("type") == "number" and isinstance(merged.get("default"), str):
-        merged["default"] = float(merged["default"])
+        with suppress(ValueError):
+            merged["default"] = float(merged["default"])
+    # A default from another arm of the union cannot be shown. The model still applies it.
+    if options and type(merged.get("default")) not in _DEFAULTS.get(merged.get("type", ""), ()):
+        merged.pop("default", None)
     return merged
 
 

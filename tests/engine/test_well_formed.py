@@ -18,6 +18,22 @@ class Sizes(BaseModel):
     sizes: list[Literal[1, 2]]
 
 
+class Fit(BaseModel):
+    width: float | Literal["auto"] = "auto"
+    count: int | None = 2
+
+
+def test_a_form_shows_only_defaults_of_its_fields_own_type(shop, connect):
+    @shop.tool(read_only=True)
+    def fit(flow: Workflow) -> Fit:
+        return flow.ask("how", "How?", Fit)
+
+    asked = connect().call("fit")
+    fields = asked.questions["how"]["requestedSchema"]["properties"]
+    assert fields == {"width": {"type": "number"}, "count": {"type": "integer", "default": 2}}
+    assert asked.answer(how={}).value == {"width": "auto", "count": 2}
+
+
 def test_a_spelled_out_success_must_fit_the_output_schema(shop, connect):
     @shop.tool(read_only=True)
     def stock(structured: dict | None = None, failed: bool = False) -> Stock:
