@@ -35,6 +35,7 @@ _RUNS = [
     *(f"q={term}" for term in _TERMS),
     *(f"status={status}" for status in _STATUSES),
     *("team=team1", "team=team7", "team=team1&status=cancelled&q=person11"),
+    *("argument=A400017", "argument=nothing"),
 ]
 _APPROVALS = ["status=pending", "status=approved", "status=rejected", "team=team1"]
 _KEYS = ["q=order-400", "q=person199", "q=kit1_tool0", "q=kit7_tool3", "q=nothing"]
