@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import threading
@@ -26,6 +27,10 @@ from apps.limits import turns  # noqa: E402
 from apps.protocol import wire  # noqa: E402
 from apps.protocol.errors import ProtocolError  # noqa: E402
 from apps.runtime import connections, loop  # noqa: E402
+
+STOPPING = "Stopping once the steps in flight have ended. Another Ctrl-C cuts them short."
+
+logger = logging.getLogger("mcpplatform.serve")
 
 _ROUTES = {
     "/mcp": Endpoint(),
@@ -89,6 +94,9 @@ def _drain_on_signals(engine: Engine) -> None:
 
     def drain(number: int, frame: FrameType | None) -> None:
         engine.drain()
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)  # uvicorn's own forced exit prints a traceback.
+            running.call_soon_threadsafe(logger.info, STOPPING)
         running.call_soon_threadsafe(streams.close)
         if callable(handler := servers_own[signal.Signals(number)]):
             handler(number, frame)

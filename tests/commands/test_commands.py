@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.deployment import Deployment
 from tests.support.services import free_port, wait_until
-from tests.support.wire import Wire
+from tests.support.wire import TASKS, Wire
 
 pytestmark = pytest.mark.once
 
@@ -137,6 +137,32 @@ def test_tools_saved_by_notepad_are_served_until_ctrl_c(deployment):
     os.kill(server.pid, signal.SIGINT)
     wait_until(lambda: not server.running, "the server to end")
     assert (server.stop(), "Traceback" in server.log) == (0, False)
+
+
+STUCK_TOOLS = """
+import threading
+from mcpplatform import Toolset
+
+jobs = Toolset("jobs", team="payments")
+
+@jobs.tool(task=True)
+def hang() -> None:
+    "Hang."
+    print("hanging")
+    threading.Event().wait()
+"""
+
+
+def test_ctrl_c_waits_for_a_step_and_a_second_one_does_not(deployment):
+    (deployment.directory / "jobs.py").write_text(STUCK_TOOLS)
+    server = deployment.serve("--tools", "jobs.py", "--anonymous", "ann")
+    with Wire(server.url, capabilities=TASKS) as wire:
+        wire.result("jobs_hang")
+    server.wait_for(lambda: "hanging" in server.log, "the step")
+    os.kill(server.pid, signal.SIGINT)
+    server.wait_for(lambda: "Another Ctrl-C" in server.log, "the notice")
+    os.kill(server.pid, signal.SIGINT)
+    assert (server.stop(), "Traceback" in server.log) == (-signal.SIGINT, False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
