@@ -9,6 +9,9 @@ import msgspec
 from apps.protocol import wire
 from apps.protocol.wire import Json, JsonObject
 
+UNKNOWN = "there is no such argument"
+_NOT_TEXT = "Input should be a valid string"
+
 
 class Problem(NamedTuple):
     path: Sequence[str | int]
@@ -25,7 +28,7 @@ decode_exactly = msgspec.json.Decoder(float_hook=_keep_digits).decode
 
 
 def repair(given: JsonObject, problems: Iterable[Problem], *, exact: bool) -> bool:
-    """Where validation failed, drop nulls and open strings of JSON. Says if anything changed."""
+    """Mend nulls, strings of JSON and numeric ids where validation failed. Says if it did."""
     changed = False
     for problem in problems:
         parent, key = _locate(given, problem.path)
@@ -34,13 +37,18 @@ def repair(given: JsonObject, problems: Iterable[Problem], *, exact: bool) -> bo
         if parent[key] is None and isinstance(parent, dict):
             del parent[key]
             changed = True
+        elif problem.message == _NOT_TEXT and problem.path[-1] == key and _is_exact(parent[key]):
+            parent[key] = str(parent[key])
+            changed = True
         elif (opened := open_string(parent[key], exact=exact)) is not parent[key]:
             parent[key] = opened
             changed = True
     return changed
 
 
-UNKNOWN = "there is no such argument"
+def _is_exact(value: Json) -> bool:
+    """A larger integer may have lost digits in a JavaScript client."""
+    return type(value) is int and abs(value) < 2**53
 
 
 def open_string(value: Json, *, exact: bool) -> Json:

@@ -146,7 +146,7 @@ def test_a_wrong_argument_is_a_tool_error_that_names_it(wire, tool, arguments, n
 
 @pytest.mark.parametrize("count", [50, 200_000])
 def test_a_flood_of_wrong_values_gets_a_short_answer(wire, count):
-    result = wire.result("strings", value=[1] * count)
+    result = wire.result("strings", value=[1.5] * count)
     assert result["isError"]
     assert len(text_of(result)) < 1000
 
@@ -208,3 +208,9 @@ def test_options_become_annotations(tools):
         "openWorldHint": False,
     }
     assert tools["raw"]["annotations"]["readOnlyHint"]
+
+
+def test_an_integer_for_a_string_is_its_digits_unless_some_may_be_lost(wire):
+    assert text_of(wire.result("strings", value=[1001, "a"])) == "['1001', 'a']"
+    for doubtful in (2**53, 1.5, True):
+        assert "valid string" in text_of(wire.result("text", value=doubtful))
