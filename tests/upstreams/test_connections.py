@@ -1,5 +1,6 @@
 """HTTP as servers really speak it, and as broken ones do."""
 
+import gzip
 import json
 from itertools import chain, count, repeat
 
@@ -59,6 +60,28 @@ def test_a_connection_is_kept_after_a_reply_of_any_framing(agent, server, monkey
     assert len({seen.port for seen in server.received()}) == 1
 
 
+def test_half_an_emoji_does_not_cost_the_result(agent, server):
+    register(server.url)
+    result = said("\ude00 \U0001f600 \\ud83d \\\ud83d")
+    for reply in (
+        lambda seen: iter([whole(message(id=seen.id, result=result))]),
+        lambda seen: (bytes([byte]) for byte in STREAM + event(id=seen.id, result=result)),
+    ):
+        on_call(server, reply)
+        assert agent.call("up_pay").value == "\ufffd \U0001f600 \\ud83d \\\ufffd"
+
+
+def test_a_compressed_reply_is_read(agent, server):
+    register(server.url)
+
+    def packed(seen):
+        body = gzip.compress(message(id=seen.id, result=said("done")))
+        return Raw(200, body, {"Content-Encoding": "gzip"})
+
+    on_call(server, packed)
+    assert agent.call("up_pay").value == "done"
+
+
 def test_a_surplus_reply_is_not_given_to_the_next_caller(mcp, agent, server):
     register(server.url)
 
@@ -77,7 +100,7 @@ def test_a_surplus_reply_is_not_given_to_the_next_caller(mcp, agent, server):
         (JSON + b"\r\n", b" ", "over 16,777,216 bytes"),
         (b"HTTP/1.1 401 No\r\n\r\n", b" ", "over 16,777,216 bytes"),
         (OK + b"X: ", b"y", "bytes of headers"),
-        (OK + b"Content-Type: text/event-stream\r\n\r\ndata: ", b"y", "SSE stream failed"),
+        (OK + b"Content-Type: text/event-stream\r\n\r\ndata: ", b"y", "broke the connection"),
         (b"", b"SSH", "not HTTP"),
     ],
 )

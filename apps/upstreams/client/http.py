@@ -112,7 +112,7 @@ def _trouble_in(response: httpx2.Response) -> Trouble | None:
 
 
 async def _read(response: httpx2.Response) -> httpx2.Response:
-    """With its body in memory. The pool has limited what arrives, but not what it inflates to."""
+    """With its body in memory. The pool limits only what is not compressed."""
     headers, body = response.headers, bytearray()
     try:
         if "content-encoding" not in headers:

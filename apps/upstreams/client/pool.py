@@ -3,6 +3,7 @@ upstream with many calls open would slow the whole event loop.
 """
 
 import asyncio
+import re
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -15,6 +16,10 @@ from apps.upstreams.client.troubles import Lost, Unsent
 
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 TOO_LONG = f"answered with over {MAX_REPLY_BYTES:,} bytes"
+
+_HALF_A_PAIR = re.compile(
+    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F]..)"
+)
 
 tls = cache(ssl.create_default_context)
 
@@ -39,6 +44,7 @@ class Pool(httpx2.AsyncBaseTransport):
         body.is_endless = is_stream(response)
         if status >= 300:  # The SDK reads a challenge's body whole, however far it inflates.
             response.headers.pop("content-encoding", None)
+        body.is_text = "content-encoding" not in response.headers
         return response
 
     async def aclose(self) -> None:
@@ -48,7 +54,8 @@ class Pool(httpx2.AsyncBaseTransport):
     def _reuse(self) -> Socket | None:
         while self._idle:
             socket, good_until = self._idle.popitem()
-            if time.monotonic() < good_until:  # Its own timer is late if the loop was held up.
+            # Its own timer is late if the loop was held up.
+            if socket.is_open and time.monotonic() < good_until:
                 return socket
             socket.close()
         return None
@@ -68,16 +75,25 @@ class Pool(httpx2.AsyncBaseTransport):
 
 class _Body(httpx2.AsyncByteStream):
     def __init__(self, pool: Pool, socket: Socket) -> None:
-        self.is_endless = False
+        self.is_endless = self.is_text = False
         self._pool, self._socket = pool, socket
         pool.busy += 1
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
+        """Text comes whole, or a stream's in whole lines. The rest is limited as it inflates."""
+        held = bytearray()
         while piece := await self._socket.read():
-            if (size := size + len(piece)) > MAX_REPLY_BYTES and not self.is_endless:
+            if not self.is_text:
+                yield piece
+                continue
+            held += piece
+            if len(held) > MAX_REPLY_BYTES:
                 raise Lost(TOO_LONG)
-            yield piece
+            if self.is_endless and (end := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1):
+                cut = len(held) - len(piece) + end
+                lines, held = bytes(held[:cut]), held[cut:]
+                yield _mended(lines)
+        yield _mended(bytes(held))
 
     async def aclose(self) -> None:
         self._pool.busy -= 1
@@ -85,9 +101,15 @@ class _Body(httpx2.AsyncByteStream):
 
 
 def is_stream(response: httpx2.Response) -> bool:
-    """The SDK limits each of its events."""
     kind = response.headers.get("content-type", "").lower()
     return response.status_code == 200 and kind.startswith("text/event-stream")
+
+
+def _mended(json: bytes) -> bytes:
+    """JavaScript sends half an emoji where it has cut a text short, and the SDK refuses that."""
+    if not _HALF_A_PAIR.search(json):
+        return json
+    return rb"\\".join(_HALF_A_PAIR.sub(rb"\\ufffd", part) for part in json.split(rb"\\"))
 
 
 def _head_of(request: httpx2.Request) -> bytes:

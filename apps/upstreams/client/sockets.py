@@ -36,12 +36,16 @@ class Socket(asyncio.Protocol):
         self._chunks: deque[bytes] = deque()
         self._is_complete = self._is_reusable = self._is_released = False
 
+    @property
+    def is_open(self) -> bool:
+        return not self._transport.is_closing()
+
     async def exchange(self, request: bytes) -> tuple[int, list[tuple[bytes, bytes]]]:
         """The reply's status and headers. `release` must follow, even if this fails."""
         if self._timer:
             self._timer.cancel()
         self._reset()
-        if not self._failure:
+        if self.is_open:
             self._transport.write(request)
         await self._until(lambda: self._status)
         return self._status, self._headers
@@ -85,7 +89,7 @@ class Socket(asyncio.Protocol):
             self.close(f"answered with over {MAX_HEAD_BYTES:,} bytes of headers")
         elif self._is_released and self._is_complete:
             self._rest()
-        elif self._unread > MAX_UNREAD_BYTES and not self._failure:
+        elif self._unread > MAX_UNREAD_BYTES and self.is_open:
             self._transport.pause_reading()
         self._wake()
 
@@ -124,7 +128,7 @@ class Socket(asyncio.Protocol):
             self._waiter.set_result(None)
 
     def _drop_unread(self) -> None:
-        if self._unread > MAX_UNREAD_BYTES and not self._failure:
+        if self._unread > MAX_UNREAD_BYTES and self.is_open:
             self._transport.resume_reading()
         self._chunks.clear()
         self._unread = 0
