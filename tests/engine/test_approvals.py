@@ -1,4 +1,4 @@
-"""Rules 1 to 3, 6 and 14, as the engine keeps them."""
+"""Who may approve a run, what an approval covers, and how the run goes on."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Rules 8 and 9: request states and answers."""
+"""Request states and answers."""
 
 from datetime import date
 from decimal import Decimal

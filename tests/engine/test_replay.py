@@ -1,4 +1,4 @@
-"""Rules 13 and 15: what stops a workflow, and what its author is told."""
+"""What stops a workflow, and what its author is told."""
 
 import asyncio
 import itertools
@@ -140,7 +140,6 @@ def test_gathered_steps_are_refused_before_either_starts(shop, connect, done):
     assert done == []
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_step_that_was_given_up_on_is_recorded_and_gets_no_fallback(mcp, shop, connect, done):
     given_up = threading.Event()
 
@@ -173,20 +172,24 @@ def test_an_impossible_approving_team_stops_the_run(shop, connect):
 
 
 def test_a_forgotten_await_cannot_skip_a_confirmation_or_a_step(shop, connect, done):
+    forgotten = []
+
     @shop.tool
     async def unconfirmed(flow: AsyncWorkflow):
-        flow.confirm("sure", "Sure?")
+        forgotten.append(flow.confirm("sure", "Sure?"))
         await flow.step("pay", done.append, 1)
 
     @shop.tool
     async def unpaid(flow: AsyncWorkflow):
-        flow.step("pay", done.append, 1)
+        forgotten.append(flow.step("pay", done.append, 1))
         return "paid"
 
     client = connect()
     assert_stopped(client.call("unconfirmed"), "'sure' was not awaited")
     assert "'pay' was not awaited" in client.call("unpaid").text
     assert done == []
+    for call in forgotten:  # Or Python would warn of them during some later test.
+        call.close()
 
 
 def test_swallowing_a_suspension_does_not_get_past_the_question(tool, connect, done):

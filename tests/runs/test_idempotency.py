@@ -1,4 +1,4 @@
-"""Rules 10 to 12, and retention."""
+"""Keys, repeats without a key, and retention."""
 
 import threading
 from datetime import datetime, timedelta

@@ -1,4 +1,4 @@
-"""The example that the public names were designed around, word for word."""
+"""One toolset that uses the main public names together."""
 
 from decimal import Decimal
 from types import SimpleNamespace
