@@ -15,6 +15,7 @@ from apps.protocol.errors import ProtocolError, malformed
 from apps.protocol.requests import Filter, Request
 from apps.protocol.versions import READ_RESOURCE, SUBSCRIPTION_ID
 from apps.protocol.wire import JsonObject
+from apps.runs import usage
 from apps.runs.models import Run
 from apps.runtime import clock, connections, lanes
 from apps.tasks import actions, views
@@ -50,7 +51,7 @@ class Stream:
         self._exchange = exchange
         self._listener = listener
         self._meta = {"_meta": meta} if meta else {}
-        self._told: dict[str, int] = {}  # By task: a hash of how it stood when last sent.
+        self._told: dict[str, int] = {}  # By task: a hash of how it last stood.
         self._finished: set[str] = set()
         self._spoke_at = time.monotonic()
 
@@ -100,6 +101,7 @@ class Stream:
         caller = self._listener.identity.caller
         if kind == "rules":
             self._end_if_retired()
+            self._look_at_tasks()  # A question that was withheld may be allowed now.
         elif kind == "list":
             await self.send(f"{subject}/list_changed", {})
         elif kind == "uri" and _may_read(caller, subject):
@@ -111,10 +113,16 @@ class Stream:
 
     async def _tell_task(self, run: Run) -> None:
         task = views.detail(run, self._exchange.client)
+        features = set(tally.features_asked(task))
+        refused = any(map(self.is_refused, features))
         standing = [task["status"], task.get("statusMessage"), list(task.get("inputRequests", ()))]
-        if self._told.get(run.id) != (mark := hash(wire.encode(standing))):
+        if self._told.get(run.id) != (mark := hash(wire.encode([standing, refused]))):
             self._told[run.id] = mark
-            await self.send("tasks", task)
+            # Apart from the stream's own count, which was made when it opened.
+            for feature in features:
+                usage.count(run, feature, "retired" if refused else "input_required")
+            if not refused:  # A notification cannot be an error. `tasks/get` gives the reason.
+                await self.send("tasks", task)
         if run.finished:
             self._finished.add(run.id)
 

@@ -51,10 +51,18 @@ def use(exchange: Exchange, features: Iterable[str]) -> None:
 
 
 def use_questions(exchange: Exchange, result: JsonObject) -> None:
-    for question in result["inputRequests"].values():
+    use(exchange, features_asked(result))
+
+
+def features_asked(result: JsonObject) -> list[Feature]:
+    """The deprecated features that the questions of a result or a task rely on."""
+    features = []
+    for question in result.get("inputRequests", {}).values():
         if feature := _FEATURE_OF_QUESTION.get(question["method"]):
-            shares_context = question["params"].get("includeContext", "none") != "none"
-            use(exchange, [feature, Feature.INCLUDE_CONTEXT] if shares_context else [feature])
+            features.append(feature)
+            if question["params"].get("includeContext", "none") != "none":
+                features.append(Feature.INCLUDE_CONTEXT)
+    return features
 
 
 def enforce(exchange: Exchange, subject: str) -> None:

@@ -146,6 +146,10 @@ def roots(flow: Workflow) -> str:
     return flow.roots("roots")[0]["uri"]
 
 
+work.tool(sample, name="sampling_task", task=True)
+work.tool(roots, name="roots_task", task=True)
+
+
 @work.prompt
 def briefing(flow: Workflow) -> str:
     return f"Brief {flow.ask('who', 'Who?', Name).name}"

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.legacy.kit import CROWD, REVISIONS, Old, Sse, call, eventually, greeting, message
-from tests.support.wire import Wire, messages
+from tests.support.wire import TASKS, Wire, messages
 
 LATEST, JUNE = "2026-07-28", "2025-06-18"
 EFFECTIVE_WITHIN = 2.0
@@ -136,6 +136,20 @@ def test_a_feature_is_refused_alone_and_its_replacement_is_named(office, rule):
     finally:
         for subject in ("logging", "resources_subscribe", "sampling"):
             office.rule(subject, "allow")
+
+
+@pytest.mark.parametrize("feature", ["sampling", "roots"])
+def test_a_tasks_question_is_withheld_from_a_stream_while_it_is_refused(office, rule, feature):
+    client = office.client(office.web, capabilities=TASKS | {feature: {}})
+    task, later = client.start(f"{feature}_task"), client.start("background", tag=feature)
+    client.until(task, "input_required")
+    rule(feature, "refuse")
+    assert "Its replacement" in client.request("tasks/get", {"taskId": task})["error"]["message"]
+    with client.listen(taskIds=[task, later]) as stream:
+        stream.expect("tasks", taskId=later)  # Tasks are told in the order given.
+        assert stream.received("tasks", taskId=task) == []
+        rule(feature, "allow")
+        assert stream.expect("tasks", taskId=task)["inputRequests"]
 
 
 def test_retiring_the_handshake_leaves_only_the_newest_revision(office, rule):
