@@ -48,13 +48,8 @@ def keys_visible_to(user: User) -> QuerySet[Key]:
     return Key.objects.filter(Q(user=user) | Q(user__in=managed_by(user))).select_related("user")
 
 
-def is_admin(user: User, team: str) -> bool:
-    led = Membership.objects.filter(user=user, team__name=team, role=Role.ADMIN)
-    return user.is_superuser or led.exists()
-
-
 def require_admin(user: User, team: str) -> None:
-    if not is_admin(user, team):
+    if not people.is_admin(user, team):
         raise NotAllowed(f"It takes an admin of {team}.")
 
 
@@ -67,7 +62,7 @@ def find_person(username: str) -> User:
 @transaction.atomic
 def add_team(name: str, *, by: User) -> Team:
     # A toolset belongs to whichever team has the name in its code.
-    _require_superuser(by, "add a team")
+    people.require_superuser(by, "add a team")
     team = Team(name=name)
     if Team.objects.filter(name=name).exists():
         raise InvalidChange(f"There is already a team {name!r}.")
@@ -89,7 +84,7 @@ def set_role(team: Team, username: str, role: str | None, *, by: User) -> None:
 
 
 def add_person(username: str, *, by: User) -> User:
-    _require_superuser(by, "add a person")
+    people.require_superuser(by, "add a person")
     if User.objects.filter(username=username).exists():
         raise InvalidChange(f"There is already a user {username!r}.")
     return people.add_user(username, by=by)
@@ -97,7 +92,7 @@ def add_person(username: str, *, by: User) -> User:
 
 def reset_password(person: User, *, by: User) -> str:
     """Returns the new password. It ends the person's sessions."""
-    _require_superuser(by, "reset a password")
+    people.require_superuser(by, "reset a password")
     if person.is_superuser:
         raise NotAllowed("A superuser's password is changed by its owner, or in the shell.")
     password = secrets.token_urlsafe(12)
@@ -111,7 +106,7 @@ def may_disable(person: User, by: User) -> bool:
 
 def set_active(person: User, active: bool, *, by: User) -> None:
     if active:  # An admin must not undo what a superuser did about a stolen account.
-        _require_superuser(by, "enable an account")
+        people.require_superuser(by, "enable an account")
     elif not may_disable(person, by):
         raise NotAllowed("It takes someone else, who is an admin of every team of this person.")
     people.set_active(person, active, by=by)
@@ -134,8 +129,3 @@ def make_key(
             raise NotAllowed(f"This key lacks the scope '{min(beyond)}', so it cannot give it.")
         expires_at = min(filter(None, [expires_at, parent.expires_at]), default=None)
     return keys.create(user, scopes, label=label, expires_at=expires_at, by=user)
-
-
-def _require_superuser(user: User, what: str) -> None:
-    if not user.is_superuser:
-        raise NotAllowed(f"Only a superuser can {what}.")

@@ -6,7 +6,7 @@ from django.db import transaction
 from django.db.models import Model
 
 from apps.access import audit
-from apps.access.errors import InvalidChange
+from apps.access.errors import InvalidChange, NotAllowed
 from apps.access.models import DECIDING_ROLES, Grant, Membership, Role, Team
 from apps.access.tokens import issuers
 from apps.access.tokens.models import OutsideAccount
@@ -33,6 +33,11 @@ def teams_of(user: User, *, deciding: bool = False) -> list[str]:
     return list(memberships.values_list("team__name", flat=True))
 
 
+def teams_run_by(user: User) -> list[str]:
+    memberships = Membership.objects.filter(user=user, role=Role.ADMIN)
+    return list(memberships.values_list("team__name", flat=True))
+
+
 def can_sign_in(user: User) -> bool:
     """Whether there is a way for them into the console."""
     if user.password and user.has_usable_password():
@@ -43,6 +48,20 @@ def can_sign_in(user: User) -> bool:
 
 def decides_for(user: User, team: str) -> bool:
     return user.is_active and (user.is_superuser or team in teams_of(user, deciding=True))
+
+
+def decides_for_any(user: User) -> bool:
+    return user.is_superuser or bool(teams_of(user, deciding=True))
+
+
+def is_admin(user: User, team: str) -> bool:
+    return user.is_superuser or team in teams_run_by(user)
+
+
+def require_superuser(by: User | None, what: str) -> None:
+    """`by=None` is the operator's shell, which may do anything."""
+    if by and not by.is_superuser:
+        raise NotAllowed(f"Only a superuser can {what}.")
 
 
 @transaction.atomic

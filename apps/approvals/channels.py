@@ -14,7 +14,7 @@ from django.db import transaction
 from apps.access import audit, people
 from apps.access.errors import InvalidChange, NotAllowed
 from apps.approvals import outbox
-from apps.approvals.models import Channel, Delivery, teams_run_by
+from apps.approvals.models import Channel, Delivery
 from apps.runtime import sealing
 
 SECRET_PREFIX = "whsec_"
@@ -28,9 +28,8 @@ def add(team: str, kind: str, address: str, *, by: User) -> tuple[Channel, str]:
     """Returns the signing secret too, which is never shown again."""
     _require_admin(team, by)
     is_email = kind == Channel.Kind.EMAIL
-    # The platform would send requests there from inside its own network.
-    if not (is_email or by.is_superuser):
-        raise NotAllowed("Only a superuser can set the address of a webhook.")
+    if not is_email:  # The platform would send requests there from inside its own network.
+        people.require_superuser(by, "set the address of a webhook")
     secret = "" if is_email else SECRET_PREFIX + b64encode(secrets.token_bytes(32)).decode()
     channel = Channel.objects.create(
         team=people.find_team(team).name,
@@ -63,7 +62,7 @@ def latest_deliveries(channel: Channel) -> list[Delivery]:
 
 
 def _require_admin(team: str, user: User) -> None:
-    if not (user.is_superuser or team in teams_run_by(user)):
+    if not people.is_admin(user, team):
         raise NotAllowed("Only an admin of a team can change where it is notified.")
 
 

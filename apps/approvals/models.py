@@ -5,7 +5,6 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from apps.access import people
-from apps.access.models import Membership, Role
 from apps.runs.models import Run
 from apps.runtime import clock
 from apps.runtime.fields import JsonText
@@ -29,11 +28,6 @@ def new_channel_id() -> str:
 
 def new_delivery_id() -> str:
     return f"msg_{secrets.token_hex(12)}"
-
-
-def teams_run_by(user: User) -> list[str]:
-    memberships = Membership.objects.filter(user=user, role=Role.ADMIN)
-    return list(memberships.values_list("team__name", flat=True))
 
 
 class PolicyQuerySet(models.QuerySet["Policy"]):
@@ -200,7 +194,7 @@ class Confirmation(models.Model):
 
 class ChannelQuerySet(models.QuerySet["Channel"]):
     def visible_to(self, user: User) -> "ChannelQuerySet":
-        return self if user.is_superuser else self.filter(team__in=teams_run_by(user))
+        return self if user.is_superuser else self.filter(team__in=people.teams_run_by(user))
 
 
 class Channel(models.Model):

@@ -12,7 +12,7 @@ from apps.access import audit, people
 from apps.access.errors import InvalidChange, NotAllowed
 from apps.approvals import conditions as language
 from apps.approvals import in_force
-from apps.approvals.models import Policy, teams_run_by
+from apps.approvals.models import Policy
 from apps.authoring.options import APPROVAL_EXPIRY, MAX_QUORUM
 from apps.catalog import builtin, registry
 from apps.catalog.operations import Operation
@@ -29,7 +29,7 @@ DEFAULT_HOURS = APPROVAL_EXPIRY // timedelta(hours=1)
 
 def tools_run_by(user: User) -> dict[str, Operation]:
     """Those on which `user` may put a policy."""
-    teams = teams_run_by(user)
+    teams = people.teams_run_by(user)
     return {
         each.name: each
         for each in registry.current().operations()
@@ -39,7 +39,7 @@ def tools_run_by(user: User) -> dict[str, Operation]:
 
 
 def may_remove(policy: Policy, user: User) -> bool:
-    return user.is_superuser or policy.owner in teams_run_by(user)
+    return people.is_admin(user, policy.owner)
 
 
 @transaction.atomic

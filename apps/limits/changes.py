@@ -5,7 +5,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from apps.access import audit, people
-from apps.access.errors import InvalidChange, NotAllowed
+from apps.access.errors import InvalidChange
 from apps.limits import rates
 from apps.limits.models import RateLimit
 
@@ -25,7 +25,7 @@ def set_limit(
     scope: str, subject: str, methods: str, requests: int, seconds: int, *, by: User | None
 ) -> RateLimit:
     """Replaces the limit over the same span, if there is one."""
-    _require_operator(by)
+    people.require_superuser(by, "change rate limits")
     if scope not in Scope.values or methods not in Methods.values:
         raise InvalidChange("A limit is by caller, team or tool, and on call or list methods.")
     if not (1 <= requests <= MAX_REQUESTS and 1 <= seconds <= MAX_SECONDS):
@@ -53,12 +53,7 @@ def set_limit(
 
 @transaction.atomic
 def remove(limit: RateLimit, *, by: User | None) -> None:
-    _require_operator(by)
+    people.require_superuser(by, "change rate limits")
     audit.record("limit.removed", limit.subject or limit.scope, by=by, limit=str(limit))
     limit.delete()
     transaction.on_commit(rates.load)
-
-
-def _require_operator(by: User | None) -> None:
-    if by and not by.is_superuser:
-        raise NotAllowed("Only a superuser can change rate limits.")

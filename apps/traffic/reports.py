@@ -10,7 +10,7 @@ from django.db.models.functions import TruncDay, TruncHour
 
 from apps.access import people
 from apps.access.errors import InvalidChange
-from apps.access.models import Grant, Membership, Role
+from apps.access.models import Grant, Membership
 from apps.protocol.wire import JsonObject
 from apps.runtime import clock
 from apps.traffic import signals
@@ -42,8 +42,7 @@ def visible_to(user: User | None) -> QuerySet[Bucket]:
     """One's own traffic, and for a team's admin its toolsets' and its members'. None sees all."""
     if user is None or user.is_superuser:
         return Bucket.objects.all()
-    led = Membership.objects.filter(user=user, role=Role.ADMIN)
-    teams = list(led.values_list("team__name", flat=True))
+    teams = people.teams_run_by(user)
     members = Membership.objects.filter(team__name__in=teams).values_list("user_id", flat=True)
     # An admin can add anyone to their team, which must not reveal toolsets that are closed to them.
     own = people.teams_of(user)

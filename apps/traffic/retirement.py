@@ -9,8 +9,8 @@ from django.db import transaction
 from django.db.models import Max, Sum
 from django.utils.dateparse import parse_datetime
 
-from apps.access import audit
-from apps.access.errors import InvalidChange, NotAllowed
+from apps.access import audit, people
+from apps.access.errors import InvalidChange
 from apps.access.models import AuditEvent, Membership, Team
 from apps.protocol.versions import LATEST
 from apps.protocol.wire import JsonObject
@@ -103,9 +103,7 @@ def preview(rule: Rule) -> list[Affected]:
 
 
 def require_operator(user: User | None) -> None:
-    """It takes a superuser, or (None) the operator's shell, since a rule binds every team."""
-    if user and not user.is_superuser:
-        raise NotAllowed("Only a superuser can change which revisions and features are served.")
+    people.require_superuser(user, "change which revisions and features are served")
 
 
 @transaction.atomic

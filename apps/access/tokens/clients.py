@@ -8,8 +8,8 @@ from django.db import transaction
 from django.db.models import QuerySet
 from oauth2_provider.models import Application
 
-from apps.access import audit, scopes
-from apps.access.errors import InvalidChange, NotAllowed
+from apps.access import audit, people, scopes
+from apps.access.errors import InvalidChange
 from apps.access.tokens import consents, issued, redirects
 from apps.access.tokens.models import MAX_CLIENT_NAME, Consent
 
@@ -38,7 +38,7 @@ def find(client_id: str) -> Application:
 @transaction.atomic
 def create(name: str, redirect_uris: list[str], *, public: bool, by: User | None = None) -> Made:
     """A client that people allow one by one, on the consent page."""
-    _require_admin(by)
+    people.require_superuser(by, "make or delete clients")
     redirects.check(redirect_uris)
     made = _save(name, redirect_uris, Source.MANUAL, public=public)
     audit.record("client.created", made.client_id, by=by, name=name, redirect_uris=redirect_uris)
@@ -48,7 +48,7 @@ def create(name: str, redirect_uris: list[str], *, public: bool, by: User | None
 @transaction.atomic
 def create_service(name: str, user: User, allowed: list[str], *, by: User | None = None) -> Made:
     """A client that acts as `user` on its secret alone."""
-    _require_admin(by)
+    people.require_superuser(by, "make or delete clients")
     if not allowed or set(allowed) - set(scopes.known(allowed)):
         raise InvalidChange(f"A client's scopes are {scopes.FORMS}.")
     made = _save(name, [], Source.MANUAL, public=False, user=user)
@@ -72,7 +72,7 @@ def make_room() -> None:
 
 @transaction.atomic
 def delete(client: Application, *, by: User | None = None) -> None:
-    _require_admin(by)
+    people.require_superuser(by, "make or delete clients")
     given = consents.standing().filter(client_id=client.client_id)
     for user in User.objects.filter(pk__in=given.values("user")).order_by("pk"):
         consents.revoke(user, client.client_id, by=by, reason="client deleted")
@@ -85,11 +85,6 @@ def kind(client: Application) -> str:
         return f"Acts as {client.user}"
     kinds = {Source.DCR: "Registered itself", Source.CIMD: "Metadata document"}
     return kinds.get(client.registration_source, "Made by an admin")
-
-
-def _require_admin(by: User | None) -> None:
-    if by and not by.is_superuser:
-        raise NotAllowed("Only a superuser can make or delete clients.")
 
 
 def _save(

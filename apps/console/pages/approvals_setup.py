@@ -8,8 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_http_methods
 
+from apps.access import people
 from apps.access.errors import InvalidChange, NotAllowed
-from apps.approvals.models import teams_run_by
 from apps.console.pages.section import Section, viewer
 
 
@@ -24,7 +24,7 @@ class SetupSection(Section):
         raise NotImplementedError
 
     def may_add(self, user: User) -> bool:
-        return user.is_superuser or bool(teams_run_by(user))
+        return user.is_superuser or bool(people.teams_run_by(user))
 
     def get_urls(self) -> list[URLPattern]:
         view = self.admin_site.admin_view(require_http_methods(["GET", "POST"])(self._new))

@@ -4,7 +4,7 @@ from django import forms
 from django.contrib.auth.models import User
 from django.http import Http404, HttpRequest, HttpResponse
 
-from apps.access import administration, people
+from apps.access import people
 from apps.approvals.models import Policy
 from apps.catalog.models import Switch
 from apps.catalog.operations import Operation
@@ -47,7 +47,7 @@ class Catalog(Section):
             "tool": tools.details(user, tool),
             "chart": charts.of_requests(calls, tools.USAGE_SPAN),
             "may_switch": people.decides_for(user, tool.toolset.team),
-            "may_grant": administration.is_admin(user, tool.toolset.team),
+            "may_grant": people.is_admin(user, tool.toolset.team),
             "policies": Policy.objects.visible_to(user).active().filter(tool=tool.name),
             "max_reason": tools.MAX_REASON,
             "trial": trying.offer(tool, user),

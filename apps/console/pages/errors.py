@@ -28,7 +28,7 @@ class Errors(Section):
         return oversight.faults_matching(term)
 
     def is_listed(self, user: User) -> bool:
-        return user.is_superuser or bool(people.teams_of(user, deciding=True))
+        return people.decides_for_any(user)
 
     def page_context(self, row: Fault, user: User) -> dict[str, Any]:
         run = Run.objects.visible_to(user).filter(pk=row.run_id).first()

@@ -9,9 +9,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
+from apps.access import people
 from apps.access.models import Team
 from apps.approvals import channels
-from apps.approvals.models import Channel, Delivery, teams_run_by
+from apps.approvals.models import Channel, Delivery
 from apps.console.pages.approvals_setup import SetupSection
 from apps.console.pages.section import cleaned, link, viewer
 from apps.console.templatetags.console import badge, page_of
@@ -50,7 +51,7 @@ class Notifications(SetupSection):
     def form_context(self, request: HttpRequest) -> dict[str, Any]:
         user = viewer(request)
         everyone = Team.objects.values_list("name", flat=True)
-        return {"teams": everyone if user.is_superuser else sorted(teams_run_by(user))}
+        return {"teams": everyone if user.is_superuser else sorted(people.teams_run_by(user))}
 
     def create(self, request: HttpRequest) -> HttpResponse:
         channel, secret = channels.add(**cleaned(ChannelForm(request.POST)), by=viewer(request))

@@ -58,7 +58,7 @@ class Policies(SetupSection):
         return Q(id=term) | Q(tool__icontains=term) | Q(team=term) | Q(owner=term)
 
     def is_listed(self, user: User) -> bool:
-        return user.is_superuser or bool(people.teams_of(user, deciding=True))
+        return people.decides_for_any(user)
 
     def menu_item(self, request: HttpRequest) -> dict[str, Any]:
         item = super().menu_item(request)

@@ -6,7 +6,7 @@ from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from apps.access import administration
+from apps.access import administration, people
 from apps.access.models import Grant, Role, Team
 from apps.console.pages.section import Section, cleaned, link, viewer
 from apps.console.templatetags.console import page_of
@@ -45,7 +45,7 @@ class Teams(Section):
             "team": row,
             "members": row.memberships.select_related("user").order_by("user__username"),
             "grants": Grant.objects.filter(team=row).values_list("toolset", flat=True),
-            "is_admin": administration.is_admin(user, row.name),
+            "is_admin": people.is_admin(user, row.name),
             "roles": Role.values,
         }
 

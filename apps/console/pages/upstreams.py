@@ -12,7 +12,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from apps.access import administration, people
+from apps.access import people
 from apps.access.models import Team
 from apps.console.pages.approvals_setup import SetupSection
 from apps.console.pages.section import cleaned, link, viewer
@@ -52,7 +52,7 @@ class Upstreams(SetupSection):
         return Q(id=term) | Q(team=term) | Q(name__icontains=term)
 
     def is_listed(self, user: User) -> bool:
-        return user.is_superuser or bool(people.teams_of(user, deciding=True))
+        return people.decides_for_any(user)
 
     def may_add(self, user: User) -> bool:
         return user.is_superuser
@@ -65,7 +65,7 @@ class Upstreams(SetupSection):
             "tools": tools,
             "held": [(tool, _difference(tool)) for tool in tools if tool.is_held],
             "promises": Promise.choices,
-            "is_admin": administration.is_admin(user, row.team),
+            "is_admin": people.is_admin(user, row.team),
         }
 
     def form_context(self, request: HttpRequest) -> dict[str, Any]:
