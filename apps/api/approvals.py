@@ -87,7 +87,7 @@ class ApprovalFilters(Filters):
 class Approvals(Resource[ApprovalRequest]):
     serializer_class = ApprovalSerializer
     detail_serializer_class = ApprovalDetailSerializer
-    pagination_class = pages.ByCreation
+    pagination_class = pages.by("-created_at")
     filterset_class = ApprovalFilters
 
     def get_queryset(self) -> QuerySet[ApprovalRequest]:

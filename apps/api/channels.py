@@ -56,7 +56,7 @@ class ChannelDetailSerializer(ChannelSerializer):
 class Channels(Resource[Channel]):
     serializer_class = ChannelSerializer
     detail_serializer_class = ChannelDetailSerializer
-    pagination_class = pages.ByCreation
+    pagination_class = pages.by("-created_at")
     filterset_fields = ["team", "kind"]
 
     def get_queryset(self) -> QuerySet[Channel]:

@@ -43,7 +43,3 @@ class Whole(BasePagination):
 
     def get_paginated_response_schema(self, schema: Any) -> Any:
         return {"type": "object", "properties": {"results": schema}, "required": ["results"]}
-
-
-class ByCreation(ById):
-    ordering = "-created_at"

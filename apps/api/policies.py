@@ -68,7 +68,7 @@ class PolicyFilter(filters.FilterSet):  # type: ignore[misc]
 
 class Policies(Resource[Policy]):
     serializer_class = detail_serializer_class = PolicySerializer
-    pagination_class = pages.ByCreation
+    pagination_class = pages.by("-created_at")
     filterset_class = PolicyFilter
 
     def get_queryset(self) -> QuerySet[Policy]:

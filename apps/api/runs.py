@@ -84,8 +84,7 @@ class Runs(Exported[Run]):
     filterset_class = RunFilters
 
     def get_queryset(self) -> QuerySet[Run]:
-        runs = Run.objects.visible_to(self.user).select_related("user")
-        return runs.defer("arguments", "given", "sealed", "result")
+        return Run.objects.visible_to(self.user).for_lists()
 
     @extend_schema(request=None)
     @action(detail=True, methods=["post"])

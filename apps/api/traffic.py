@@ -11,7 +11,6 @@ from rest_framework.decorators import action
 from rest_framework.exceptions import ValidationError
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.routers import BaseRouter
 
 from apps.access.errors import InvalidChange
 from apps.api import pages
@@ -131,9 +130,8 @@ class Rules(Resource[Rule]):
         return Response(_shown(self.get_object()))
 
     def get_object(self) -> Rule:
-        for rule in retirement.rules():
-            if rule.subject == self.kwargs["pk"]:
-                return rule
+        if rule := retirement.find(self.kwargs["pk"]):
+            return rule
         raise Http404
 
     @action(detail=True, methods=["post"])
@@ -164,8 +162,3 @@ class Rules(Resource[Rule]):
 
 def _shown(rule: Rule) -> JsonObject:
     return {"id": rule.subject, **retirement.describe(rule)}
-
-
-def register(router: BaseRouter) -> None:
-    router.register("traffic/rules", Rules, basename="rule")
-    router.register("traffic", Traffic, basename="traffic")

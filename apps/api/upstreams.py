@@ -73,7 +73,7 @@ class Upstreams(Resource[Upstream]):
 
     serializer_class = UpstreamSerializer
     detail_serializer_class = UpstreamDetailSerializer
-    pagination_class = pages.ByCreation
+    pagination_class = pages.by("-created_at")
     filterset_fields = ["name", "team"]
 
     def get_queryset(self) -> QuerySet[Upstream]:

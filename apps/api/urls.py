@@ -35,7 +35,8 @@ router.register("keys", access.Keys, basename="key")
 router.register("connections", oauth.Connections, basename="connection")
 router.register("clients", oauth.Clients, basename="client")
 router.register("audit", history.AuditEvents, basename="audit")
-traffic.register(router)
+router.register("traffic/rules", traffic.Rules, basename="rule")
+router.register("traffic", traffic.Traffic, basename="traffic")
 
 urlpatterns = [
     *router.urls,

@@ -60,7 +60,7 @@ class Workspaces(Resource[Workspace]):
     serializer_class = WorkspaceSerializer
     detail_serializer_class = WorkspaceDetailSerializer
     filterset_class = WorkspaceFilters
-    pagination_class = pages.ByCreation
+    pagination_class = pages.by("-created_at")
 
     def get_queryset(self) -> QuerySet[Workspace]:
         return oversight.visible_to(self.user)

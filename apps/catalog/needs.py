@@ -1,10 +1,13 @@
-"""What a workflow is sure to ask of a client, so that one without it is refused up front."""
+"""What a call is sure to ask of a client, so that one without it is refused up front."""
 
 import ast
 import inspect
 import textwrap
 from collections.abc import Callable
 from typing import Any
+
+from apps.authoring.options import Options
+from apps.catalog.signatures import Signature
 
 # Elicitation, unless the user can confirm in the console instead.
 CONFIRMATION = "confirmation"
@@ -20,7 +23,16 @@ _SIMPLE = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
 
 
-def certain(function: Callable[..., Any], flow: str) -> set[str]:
+def of(function: Callable[..., Any], options: Options, signature: Signature) -> set[str]:
+    needs = {CONFIRMATION} if options.confirm else set()
+    if options.task == "required":
+        needs.add("tasks")
+    if signature.is_workflow and signature.context_name:
+        needs |= _certain(function, signature.context_name)
+    return needs
+
+
+def _certain(function: Callable[..., Any], flow: str) -> set[str]:
     """Read from the statements that every successful call reaches. The rest is found in flight."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]

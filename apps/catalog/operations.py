@@ -75,11 +75,7 @@ class Operation:
         )
         # With no key, such a call admits one open run for each caller and arguments.
         self.guarded = gated or (signature.is_workflow and not options.read_only)
-        self.needs = {needs.CONFIRMATION} if options.confirm else set()
-        if options.task == "required":
-            self.needs.add("tasks")
-        if signature.is_workflow and signature.context_name:
-            self.needs |= needs.certain(self.function, signature.context_name)
+        self.needs = needs.of(self.function, options, signature)
 
     def describe(self) -> JsonObject:
         """Its entry in a listing."""

@@ -10,14 +10,10 @@ from pydantic.json_schema import GenerateJsonSchema
 from apps.authoring.errors import DefinitionError
 from apps.protocol.wire import Json, JsonObject
 
-_ONE_SCHEMA: tuple[str, ...] = (
-    "items",
-    "contains",
-    "additionalProperties",
-    "propertyNames",
-    "contentSchema",
+_ONE_SCHEMA = (
+    *("items", "contains", "additionalProperties", "propertyNames", "contentSchema"),
+    *("not", "if", "then", "else"),
 )
-_ONE_SCHEMA += ("not", "if", "then", "else")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

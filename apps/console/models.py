@@ -6,9 +6,8 @@ from apps.runtime import clock
 class SignInAttempt(models.Model):
     """A recent try at a password that has not succeeded. Every process counts the same rows."""
 
-    name = models.CharField(
-        max_length=64, db_index=True
-    )  # A digest: people mistype passwords here.
+    # A digest, since people type passwords here by mistake.
+    name = models.CharField(max_length=64, db_index=True)
     address = models.CharField(max_length=64)
     at = models.DateTimeField(default=clock.now, db_index=True)
 

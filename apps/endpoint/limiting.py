@@ -5,16 +5,14 @@ from contextlib import suppress
 from apps.authoring import Caller, ToolError
 from apps.catalog import builtin, registry
 from apps.endpoint.exchange import Exchange
-from apps.endpoint.listing import LISTINGS
 from apps.limits import rates
 from apps.limits.capacity import Capacity
 from apps.limits.models import RateLimit
 from apps.protocol import headers, versions
 from apps.protocol.requests import Request
 
-_CALLS = (versions.CALL_TOOL, versions.GET_PROMPT, versions.READ_RESOURCE)
-_METHODS = dict.fromkeys(_CALLS, RateLimit.Methods.CALL) | dict.fromkeys(
-    (*LISTINGS, "server/discover", "completion/complete"), RateLimit.Methods.LIST
+_METHODS = dict.fromkeys(versions.CALLS, RateLimit.Methods.CALL) | dict.fromkeys(
+    (*versions.LISTINGS, "server/discover", "completion/complete"), RateLimit.Methods.LIST
 )
 
 backstop = rates.Backstop()
@@ -24,7 +22,7 @@ capacity = Capacity()
 async def charge_configured(exchange: Exchange, caller: Caller, request: Request) -> None:
     """Polling is free of them: a caller who is over a limit can still learn what happened."""
     methods = _METHODS.get(request.method)
-    if request.params.request_state and request.method in _CALLS:
+    if request.params.request_state and request.method in versions.CALLS:
         return  # It can only go on with a call that has been charged for.
     name = request.params.name if request.method == versions.CALL_TOOL else None
     tool = registry.current().find(request.method, name, caller) if name else None

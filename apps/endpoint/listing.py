@@ -10,7 +10,6 @@ from apps.protocol.requests import Request
 from apps.protocol.wire import JsonObject
 from apps.traffic import policy
 
-LISTINGS = versions.LISTINGS
 # Short, since a deploy, a grant or a rule changes them. A stale entry gives no access.
 LISTING_TTL = timedelta(seconds=10)
 
@@ -34,5 +33,6 @@ async def discover(_exchange: Exchange, caller: Caller, request: Request) -> Jso
 
 
 async def page(_exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
-    entries = registry.current().page(LISTINGS[request.method], caller, request.params.cursor)
+    listing = versions.LISTINGS[request.method]
+    entries = registry.current().page(listing, caller, request.params.cursor)
     return entries | cache_hints(LISTING_TTL)

@@ -16,7 +16,7 @@ Handler: TypeAlias = Callable[[Exchange, Caller, Request], Awaitable[JsonObject]
 
 HANDLERS: dict[str, Handler] = {
     "server/discover": listing.discover,
-    **dict.fromkeys(listing.LISTINGS, listing.page),
+    **dict.fromkeys(versions.LISTINGS, listing.page),
     versions.CALL_TOOL: calling.call_tool,
     versions.GET_PROMPT: calling.get_prompt,
     versions.READ_RESOURCE: calling.read_resource,

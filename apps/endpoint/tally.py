@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from email.utils import format_datetime
 
 from apps.endpoint.exchange import Exchange
 from apps.engine.presenting import STATUS_KEY
@@ -71,9 +70,7 @@ def enforce(exchange: Exchange, subject: str) -> None:
         return
     assert exchange.caller
     if subject != versions.LATEST:  # Holding back the newest revision is no deprecation.
-        notices = {b"deprecation": b"@%d" % rule.since.timestamp()}
-        if rule.sunset:
-            notices[b"sunset"] = format_datetime(rule.sunset, usegmt=True).encode()
+        notices = {name.encode(): text.encode() for name, text in policy.notices(rule).items()}
         exchange.extra_headers = list((notices | dict(exchange.extra_headers)).items())
     if policy.refuses(subject, exchange.caller, exchange.client.name):
         raise _refusal(exchange, subject)

@@ -1,6 +1,5 @@
 """The cluster's doorbell. A message holds runs' ids and nothing else, so it may come twice."""
 
-import logging
 from functools import cache
 
 from celery import Celery
@@ -13,7 +12,6 @@ from apps.runs.models import Run
 TASK = "mcpplatform.advance"
 SOCKET_TIMEOUT = 2.0
 
-logger = logging.getLogger("mcpplatform.runs")
 
 # Celery's Django fix-up would open a new database connection for every message.
 app = Celery("mcpplatform", broker=settings.REDIS_URL, fixups=[])

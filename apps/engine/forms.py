@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from apps.authoring import Ask, Confirm, Roots, Sample
+from apps.authoring.errors import DefinitionError
 from apps.authoring.questions import Question, Relayed
 from apps.catalog import schemas
 from apps.engine.stops import Misuse
@@ -107,7 +108,6 @@ def _relayed(question: Relayed) -> JsonObject:
 
 
 def _checked(schema: JsonObject) -> JsonObject:
-    from apps.authoring.errors import DefinitionError
     from apps.runtime import raw_schemas
 
     try:

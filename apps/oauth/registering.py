@@ -1,7 +1,5 @@
 """Dynamic Client Registration, which is deprecated, and so counted and open to retirement."""
 
-from email.utils import format_datetime
-
 import msgspec
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
@@ -35,9 +33,8 @@ def register(request: HttpRequest) -> HttpResponse:
         counters.Dimensions(FEATURE, "", "http", name, method="oauth/register", outcome=outcome)
     )
     if rule:
-        response["Deprecation"] = f"@{rule.since.timestamp():.0f}"
-    if rule and rule.sunset:
-        response["Sunset"] = format_datetime(rule.sunset, usegmt=True)
+        for header, text in policy.notices(rule).items():
+            response[header] = text
     return response
 
 

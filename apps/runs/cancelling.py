@@ -4,7 +4,7 @@ from apps.access import audit
 from apps.events import bus
 from apps.runs import transitions
 from apps.runs.models import Run
-from apps.runs.states import NEXT, State, Status
+from apps.runs.states import State, Status
 
 TOPIC = "cancel"
 
@@ -12,7 +12,7 @@ TOPIC = "cancel"
 def cancel(run_id: str, *, by: str) -> Run:
     """A step in progress is asked to stop, never made to. A doubt must be settled instead."""
     with transitions.locked(run_id) as run:
-        if Status.CANCELLED not in NEXT[run.status] or run.cancel_requested:
+        if not run.can_cancel:
             return run
         audit.record("run.cancelled", run.id, by=by, team=run.team)
         if run.status == Status.RUNNING:

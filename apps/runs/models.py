@@ -8,12 +8,14 @@ from django.contrib.auth.models import User
 from django.db import models
 
 from apps.access import people
-from apps.runs.states import FINISHED, Awaiting, KeySource, Kind, State, Status
+from apps.runs.states import FINISHED, NEXT, Awaiting, KeySource, Kind, State, Status
 from apps.runtime import clock
 from apps.runtime.fields import JsonText
 from apps.runtime.storage import Stored
 
 RUN_ID = r"run_[0-9a-f]{36}"
+# Each can hold megabytes.
+LARGE_COLUMNS = ("arguments", "given", "sealed", "result")
 
 
 def new_run_id() -> str:
@@ -29,6 +31,9 @@ class RunQuerySet(models.QuerySet["Run"]):
         return self.filter(
             models.Q(user=user) | models.Q(team__in=people.teams_of(user, deciding=True))
         )
+
+    def for_lists(self) -> "RunQuerySet":
+        return self.select_related("user").defer(*LARGE_COLUMNS)
 
 
 class Run(models.Model):
@@ -106,6 +111,10 @@ class Run(models.Model):
     @property
     def finished(self) -> bool:
         return self.status in FINISHED
+
+    @property
+    def can_cancel(self) -> bool:
+        return Status.CANCELLED in NEXT[self.status] and not self.cancel_requested
 
     def assign(self, changes: Mapping[str, Any]) -> None:
         for name, value in changes.items():

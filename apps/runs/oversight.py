@@ -11,8 +11,8 @@ from apps.access.models import AuditEvent
 from apps.catalog.workers import Fleet
 from apps.protocol.wire import Json, JsonObject
 from apps.runs import cancelling, doubt
-from apps.runs.models import Entry, Fault, IdempotencyKey, Run
-from apps.runs.states import NEXT, Kind, Status
+from apps.runs.models import LARGE_COLUMNS, Entry, Fault, IdempotencyKey, Run
+from apps.runs.states import Kind, Status
 from apps.runtime import clock
 
 # A free process takes a queued run within seconds, even if its doorbell was lost.
@@ -48,7 +48,7 @@ def lack(run: Run, fleet: Fleet) -> str | None:
 
 def keys_visible_to(user: User) -> QuerySet[IdempotencyKey]:
     keys = IdempotencyKey.objects.select_related("run__user")
-    keys = keys.defer("run__arguments", "run__given", "run__sealed", "run__result")
+    keys = keys.defer(*(f"run__{name}" for name in LARGE_COLUMNS))
     if user.is_superuser:
         return keys
     return keys.filter(Q(run__user=user) | Q(run__team__in=people.teams_of(user, deciding=True)))
@@ -86,10 +86,6 @@ def audit_matching(term: str) -> Q:
 
 def faults_matching(term: str) -> Q:
     return Q(reference=term) | Q(run_id=term) | Q(subject__icontains=term)
-
-
-def can_cancel(run: Run) -> bool:
-    return Status.CANCELLED in NEXT[run.status] and not run.cancel_requested
 
 
 def cancel(run: Run, *, by: User) -> Run:

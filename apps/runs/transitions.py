@@ -86,11 +86,11 @@ def wake(run: Run) -> None:
         bus.after_commit(partial(doorbell, run))
 
 
-def failure(run: Run, message: str, code: int = INTERNAL_ERROR) -> dict[str, Any]:
+def failure(run: Run, message: str) -> dict[str, Any]:
     """The columns that tell the caller `message`, in the form that the run's method has."""
     if run.method == CALL_TOOL:
         return {"result": replies.tool_error(message)}
-    return {"error": ProtocolError(message, code=code).to_wire()}
+    return {"error": ProtocolError(message, code=INTERNAL_ERROR).to_wire()}
 
 
 def close_waits(run: Run, state: State) -> None:

@@ -78,7 +78,7 @@ def tidy_batch() -> int:
         pk__in=list(expired.values_list("pk", flat=True)[:BATCH])
     ).delete()
     Flush.objects.filter(at__lt=now - settings.MCP_RETENTION).delete()
-    return dropped + _roll_up(_midnight(now - HOURS_KEPT_FOR))
+    return dropped + _roll_up(midnight(now - HOURS_KEPT_FOR))
 
 
 @transaction.atomic
@@ -88,12 +88,12 @@ def _roll_up(before: datetime) -> int:
     days: dict[tuple[datetime, Key], Totals] = {}
     for row in rows:
         key, totals = row[2 : -len(TOTALS)], row[-len(TOTALS) :]
-        so_far = days.get((_midnight(row[1]), key), [0] * len(TOTALS))
-        days[_midnight(row[1]), key] = [a + b for a, b in zip(so_far, totals, strict=True)]
+        so_far = days.get((midnight(row[1]), key), [0] * len(TOTALS))
+        days[midnight(row[1]), key] = [a + b for a, b in zip(so_far, totals, strict=True)]
     add(bucket(day, True, key, totals) for (day, key), totals in days.items())
     Bucket.objects.filter(pk__in=[row[0] for row in rows]).delete()
     return len(rows)
 
 
-def _midnight(moment: datetime) -> datetime:
+def midnight(moment: datetime) -> datetime:
     return moment.replace(hour=0, minute=0, second=0, microsecond=0)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection
 from datetime import datetime
+from email.utils import format_datetime
 
 from django.forms import model_to_dict
 
@@ -64,6 +65,12 @@ def covers(
     if rule.mode == Mode.WINDOW:
         return _is_open(rule, at)
     return rule.mode == Mode.REFUSE
+
+
+def notices(rule: Rule) -> dict[str, str]:
+    """The headers that warn of a rule."""
+    sunset = {"sunset": format_datetime(rule.sunset, usegmt=True)} if rule.sunset else {}
+    return {"deprecation": f"@{int(rule.since.timestamp())}", **sunset}
 
 
 def offered(caller: Caller, client_name: str) -> list[str]:

@@ -14,7 +14,7 @@ from apps.access.models import Grant, Membership
 from apps.protocol.wire import JsonObject
 from apps.runtime import clock
 from apps.traffic import signals
-from apps.traffic.buckets import TOTALS
+from apps.traffic.buckets import TOTALS, midnight
 from apps.traffic.counters import Dimensions
 from apps.traffic.models import Bucket
 from apps.traffic.signals import Standing
@@ -35,7 +35,7 @@ class Use(NamedTuple):
 
 def since(span: timedelta) -> datetime:
     """From the start of that day, since old counts are kept by the day."""
-    return (clock.now() - span).replace(hour=0, minute=0, second=0, microsecond=0)
+    return midnight(clock.now() - span)
 
 
 def visible_to(user: User | None) -> QuerySet[Bucket]:
@@ -90,13 +90,15 @@ def model_use(buckets: QuerySet[Bucket]) -> dict[str, dict[str, int]]:
 def uses(buckets: QuerySet[Bucket]) -> list[Use]:
     """Every revision and feature, with how much of `buckets` depends on it."""
     known = ~Q(user_id=0)
-    totals = Sum("count"), Count("user_id", distinct=True, filter=known), Max("start")
+    callers = Count("user_id", distinct=True, filter=known)
     found: dict[str, Sequence[Any]] = {}
     for rows in (
         buckets.filter(signal=signals.REQUEST).values_list("protocol_version"),
         buckets.filter(signal__in=list(signals.FEATURES)).values_list("signal"),
     ):
-        counted = rows.annotate(a=totals[0], b=totals[1], c=totals[2]).order_by()
+        counted = rows.annotate(
+            requests=Sum("count"), callers=callers, last_seen=Max("start")
+        ).order_by()
         found |= {row[0]: row[1:] for row in counted}
     return [
         Use(subject, standing, *found.get(subject, (0, 0, None)))

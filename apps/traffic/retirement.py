@@ -47,6 +47,10 @@ def rules() -> list[Rule]:
     return [stored.get(subject) or policy.default(subject) for subject in SUBJECTS]
 
 
+def find(subject: str) -> Rule | None:
+    return next((rule for rule in rules() if rule.subject == subject), None)
+
+
 def propose(
     subject: str,
     mode: str,

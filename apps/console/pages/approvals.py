@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.db.models import Count, OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 
 from apps.access import people
@@ -122,4 +122,4 @@ class Approvals(Section):
             if problems:
                 why = " ".join(dict.fromkeys(problems))
                 messages.warning(request, f"{len(problems)} not rejected. {why}")
-        return redirect(reverse(f"admin:{self._route('changelist')}") + "?status=pending")
+        return redirect(self.list_url() + "?status=pending")

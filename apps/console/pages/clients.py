@@ -7,7 +7,6 @@ from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 from django.views.decorators.http import require_POST
 from oauth2_provider.models import Application
@@ -15,7 +14,7 @@ from oauth2_provider.models import Application
 from apps.access import people, scopes
 from apps.access.errors import InvalidChange
 from apps.access.tokens import clients, consents
-from apps.console.pages.section import Section, cleaned, link, viewer
+from apps.console.pages.section import Section, cleaned, link, refuse, viewer
 from apps.console.templatetags.console import relative
 
 
@@ -71,19 +70,19 @@ class Clients(Section):
     def _new(self, request: HttpRequest) -> HttpResponse:
         if not self.is_listed(viewer(request)):
             raise Http404
-        context, status = {**self.admin_site.each_context(request), "title": "Add a client"}, 200
+        context: dict[str, Any] = {"title": "Add a client"}
+        status = 200
         if request.method == "POST":
             try:
                 context["made"] = _create(cleaned(NewClient(request.POST)), viewer(request))
             except InvalidChange as refusal:
-                messages.error(request, str(refusal))
-                status = 409
-        return TemplateResponse(request, "console/clients_new.html", context, status=status)
+                status = refuse(request, refusal)
+        return self.show(request, "clients_new", context, status)
 
     def _delete(self, request: HttpRequest, pk: int) -> HttpResponse:
         clients.delete(self._find(request, str(pk)), by=viewer(request))
         messages.success(request, "Deleted, with every token that it had.")
-        return redirect(f"admin:{self._route('changelist')}")
+        return redirect(self.list_url())
 
 
 def _create(given: dict[str, Any], by: User) -> clients.Made:

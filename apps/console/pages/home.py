@@ -29,8 +29,7 @@ def menu_item(request: HttpRequest) -> dict[str, Any]:
 
 
 def needs(user: User) -> dict[str, Any]:
-    runs = Run.objects.visible_to(user).select_related("user").order_by("-id")
-    runs = runs.defer("arguments", "given", "sealed", "result")
+    runs = Run.objects.visible_to(user).for_lists().order_by("-id")
     approvals = ApprovalRequest.objects.awaiting(user).select_related("requester")
     faults = oversight.faults_visible_to(user).filter(at__gte=clock.now() - RECENT)
     fleet = Fleet()

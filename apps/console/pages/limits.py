@@ -49,12 +49,12 @@ class Limits(Section):
     def create(self, request: HttpRequest) -> HttpResponse:
         limit = changes.set_limit(**cleaned(LimitForm(request.POST)), by=viewer(request))
         messages.success(request, f"In force: {limit}.")
-        return redirect(f"admin:{self._route('changelist')}")
+        return redirect(self.list_url())
 
     def remove(self, request: HttpRequest, row: RateLimit) -> HttpResponse:
         changes.remove(row, by=viewer(request))
         messages.success(request, "Removed.")
-        return redirect(f"admin:{self._route('changelist')}")
+        return redirect(self.list_url())
 
     @display(description="For")
     def whom(self, row: RateLimit) -> str:

@@ -7,14 +7,13 @@ from django.contrib.auth.models import User
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import reverse
 
 from apps.access import people
 from apps.access.models import Team
 from apps.approvals import channels
 from apps.approvals.models import Channel, Delivery
-from apps.console.pages.approvals_setup import SetupSection
 from apps.console.pages.section import cleaned, link, viewer
+from apps.console.pages.setup import SetupSection
 from apps.console.templatetags.console import badge, page_of
 
 
@@ -69,7 +68,7 @@ class Notifications(SetupSection):
     def remove(self, request: HttpRequest, row: Channel) -> HttpResponse:
         channels.remove(row, by=viewer(request))
         messages.success(request, "Removed.")
-        return redirect(reverse(f"admin:{self._route('changelist')}"))
+        return redirect(self.list_url())
 
     @display(description="Goes to")
     def destination(self, row: Channel) -> str:

@@ -14,8 +14,8 @@ from apps.access.models import DECIDING_ROLES, Membership
 from apps.approvals import conditions, policies
 from apps.approvals.models import Policy
 from apps.authoring.options import MAX_QUORUM
-from apps.console.pages.approvals_setup import SetupSection
 from apps.console.pages.section import Choice, cleaned, link, viewer
+from apps.console.pages.setup import SetupSection
 from apps.console.templatetags.console import badge, page_of, visible
 from apps.protocol.wire import JsonObject
 

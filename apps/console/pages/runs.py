@@ -98,8 +98,7 @@ class Runs(Section):
     search_help_text = "Id, handle, key, caller, tool, status or error"
 
     def rows(self, user: User) -> QuerySet[Run]:
-        runs = Run.objects.visible_to(user).select_related("user")
-        return runs.defer("arguments", "given", "sealed", "result")
+        return Run.objects.visible_to(user).for_lists()
 
     def searching(self, term: str, user: User) -> Q:
         return workspaces.runs_matching(term, user)
@@ -122,7 +121,6 @@ class Runs(Section):
             "stuck": oversight.is_stuck(row),
             "lack": oversight.lack(row, Fleet()),
             "keys": row.keys.all(),
-            "can_cancel": oversight.can_cancel(row),
             "doubt": oversight.open_doubt(row),
             "may_settle": doubt.may_settle(row, user),
             "max_reason": decisions.MAX_REASON,

@@ -100,8 +100,11 @@ class Section(ModelAdmin):  # type: ignore[misc]
     def is_listed(self, user: User) -> bool:
         return True
 
+    def list_url(self) -> str:
+        return reverse(f"admin:{self._route('changelist')}")
+
     def menu_item(self, request: HttpRequest) -> dict[str, Any]:
-        url = reverse(f"admin:{self._route('changelist')}")
+        url = self.list_url()
         shown = {"has_permission": True, "active": request.path.startswith(url)}
         return {"title": self.title, "icon": self.icon, "link": url, **shown}
 
@@ -189,7 +192,7 @@ class Section(ModelAdmin):  # type: ignore[misc]
             return action(request)
         except (InvalidChange, NotAllowed) as refusal:
             page: HttpResponse = self.changelist_view(request)
-            page.status_code = _refuse(request, refusal)
+            page.status_code = refuse(request, refusal)
             return page
 
     def _act(
@@ -199,14 +202,15 @@ class Section(ModelAdmin):  # type: ignore[misc]
         try:
             outcome = action(request, row)
         except (InvalidChange, NotAllowed) as refusal:
-            return self._page(request, object_id, _refuse(request, refusal))
+            return self._page(request, object_id, refuse(request, refusal))
         if isinstance(outcome, HttpResponse):
             return outcome
         messages.success(request, outcome)
         return redirect(page_of(row))
 
 
-def _refuse(request: HttpRequest, refusal: Exception) -> int:
+def refuse(request: HttpRequest, refusal: Exception) -> int:
+    """Tell the person why, and return the HTTP status for it."""
     messages.error(request, str(refusal))
     return 403 if isinstance(refusal, NotAllowed) else 409
 

@@ -16,6 +16,7 @@ from apps.traffic.signals import Health
 
 SPANS = {"7": timedelta(days=6), "30": timedelta(days=29), "90": timedelta(days=89)}
 MOST_CALLERS = 50
+_SHARED = {"recent_days": reports.RECENT.days, "latest": LATEST}
 _HEALTH = {
     Health.DUPLICATE_PREVENTED: "Duplicates prevented",
     Health.QUESTION_DECLINED: "Questions declined",
@@ -115,12 +116,9 @@ class Traffic(Section):
         return "The rule is back to what it was before its last change."
 
     def _find(self, request: HttpRequest, object_id: str) -> Rule:
-        if rule := next((each for each in retirement.rules() if each.subject == object_id), None):
+        if rule := retirement.find(object_id):
             return rule
         raise Http404
-
-
-_SHARED = {"recent_days": reports.RECENT.days, "latest": LATEST}
 
 
 def _proposed(request: HttpRequest, row: Rule) -> Rule:

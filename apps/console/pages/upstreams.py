@@ -10,12 +10,11 @@ from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.urls import reverse
 
 from apps.access import people
 from apps.access.models import Team
-from apps.console.pages.approvals_setup import SetupSection
 from apps.console.pages.section import cleaned, link, viewer
+from apps.console.pages.setup import SetupSection
 from apps.console.templatetags.console import badge, page_of
 from apps.upstreams import changes
 from apps.upstreams.addresses import Address
@@ -102,7 +101,7 @@ class Upstreams(SetupSection):
     def remove(self, request: HttpRequest, row: Upstream) -> HttpResponse:
         changes.remove(row, by=viewer(request))
         messages.success(request, f"{row.name} is no longer served.")
-        return redirect(reverse(f"admin:{self._route('changelist')}"))
+        return redirect(self.list_url())
 
     @display(description="Upstream")
     def upstream(self, row: Upstream) -> str:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from apps.authoring import Caller, Client
-from apps.endpoint import limiting, listing, tally
+from apps.endpoint import limiting, tally
 from apps.endpoint.exchange import Exchange
 from apps.endpoint.legacy import asking, exchanges, handshake, shapes
 from apps.endpoint.legacy.sessions import Session
@@ -21,13 +21,7 @@ from apps.traffic import policy
 from apps.traffic.signals import Feature
 
 REPLY = "(reply)"
-SHARED_METHODS = {
-    *listing.LISTINGS,
-    versions.CALL_TOOL,
-    versions.GET_PROMPT,
-    versions.READ_RESOURCE,
-    "completion/complete",
-}
+SHARED_METHODS = {*versions.LISTINGS, *versions.CALLS, "completion/complete"}
 NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
 # Until a client sets a level, these revisions leave the choice to the server.
 DEFAULT_LOG_LEVEL: LogLevel = "info"

@@ -16,7 +16,6 @@ STRUCTURE = ELICITATION = "2025-06-18"
 RICH_FORMS = "2025-11-25"
 
 _ONLY_IN_2026 = ("resultType", "ttlMs", "cacheScope")
-_LISTINGS = ("tools", "prompts", "resources", "resourceTemplates")
 # These stay HTTP failures. Any other status would be taken for one, and 404 for a lost session.
 _TRANSPORT_STATUSES = (401, 403, 413, 429, 503)
 
@@ -33,7 +32,7 @@ def result(modern: JsonObject, version: str) -> JsonObject:
     if "messages" in shaped:
         messages = shaped["messages"]
         shaped["messages"] = [m | {"content": _block(m["content"], version)} for m in messages]
-    for listing in shaped.keys() & _LISTINGS:
+    for listing in shaped.keys() & versions.LISTINGS.values():
         shaped[listing] = _page(bytes(shaped[listing]), version)
     return shaped
 

@@ -1,8 +1,7 @@
-"""What the sections for policies and notifications share: team admins add rows through a form."""
+"""A section whose rows are added through a form on a page of its own."""
 
 from typing import Any, ClassVar
 
-from django.contrib import messages
 from django.contrib.auth.models import User
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
@@ -10,12 +9,12 @@ from django.views.decorators.http import require_http_methods
 
 from apps.access import people
 from apps.access.errors import InvalidChange, NotAllowed
-from apps.console.pages.section import Section, viewer
+from apps.console.pages.section import Section, refuse, viewer
 
 
 class SetupSection(Section):
     new_title: ClassVar[str]
-    change_list_template = "console/approvals_setup_list.html"
+    change_list_template = "console/setup_list.html"
 
     def form_context(self, request: HttpRequest) -> dict[str, Any]:
         raise NotImplementedError
@@ -42,7 +41,6 @@ class SetupSection(Section):
             try:
                 return self.create(request)
             except (InvalidChange, NotAllowed) as refusal:
-                messages.error(request, str(refusal))
-                status = 403 if isinstance(refusal, NotAllowed) else 409
+                status = refuse(request, refusal)
         context = {"title": self.new_title, **(self.form_context(request) if may_add else {})}
         return self.show(request, f"{self.slug}_new", context, status)
