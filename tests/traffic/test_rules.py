@@ -198,4 +198,4 @@ def test_a_bad_rule_is_refused_with_its_cause(office, body, cause):
 
 def test_an_unknown_or_unchanged_rule_cannot_be_reverted(office):
     assert office.api("traffic/rules/nothing/revert/", {}).status_code == 404
-    assert office.api("traffic/rules/roots/revert/", {}).status_code == 409
+    assert office.api("traffic/rules/tasks_result/revert/", {}).status_code == 409
