@@ -1,9 +1,7 @@
 """A tool call from inside this process, through everything that a client's call passes."""
 
 import asyncio
-import contextvars
 import math
-from base64 import b64encode
 from typing import Any
 
 from apps.access.callers import Identity
@@ -12,8 +10,8 @@ from apps.catalog import registry
 from apps.endpoint.application import Endpoint
 from apps.endpoint.credentials import Credential
 from apps.endpoint.exchange import Scope
-from apps.protocol import versions, wire
-from apps.protocol.wire import Json, JsonObject
+from apps.protocol import headers, versions, wire
+from apps.protocol.wire import JsonObject
 from apps.runtime import loop
 
 _META = {
@@ -34,14 +32,10 @@ def call_tool(caller: Caller, params: JsonObject, key: str) -> JsonObject:
         "method": "POST",
         "path": "/mcp",
         "client": ("127.0.0.1", 0),
-        "headers": [(name.encode(), value.encode()) for name, value in _headers(params).items()],
+        "headers": [(k.lower().encode(), v.encode()) for k, v in _headers(params).items()],
         "credential": Credential(f"inside:{caller.user_id}", lambda _: identity),
     }
-    # An empty context, as a server gives each request.
-    serving = contextvars.Context().run(
-        asyncio.run_coroutine_threadsafe, _exchange(scope, body), loop.current()
-    )
-    return dict(wire.decode(serving.result()))
+    return dict(wire.decode(loop.submit(_exchange(scope, body)).result()))
 
 
 async def _exchange(scope: Scope, body: bytes) -> bytes:
@@ -57,24 +51,13 @@ async def _exchange(scope: Scope, body: bytes) -> bytes:
 
 
 def _headers(params: JsonObject) -> dict[str, str]:
-    headers = {
+    fields = {
         "host": "localhost",
         "content-type": "application/json",
         "accept": "application/json",
         "mcp-protocol-version": versions.LATEST,
         "mcp-method": versions.CALL_TOOL,
-        "mcp-name": _encoded(params["name"]),
+        "mcp-name": headers.in_base64(params["name"]),
     }
     tool = registry.current().find(versions.CALL_TOOL, params["name"], None)
-    for name, path in tool.headers.items() if tool else ():
-        value = params["arguments"]
-        for part in path:
-            value = value.get(part) if isinstance(value, dict) else None
-        if value is not None:
-            headers[f"mcp-param-{name.lower()}"] = _encoded(value)
-    return headers
-
-
-def _encoded(value: Json) -> str:
-    text = value.encode() if isinstance(value, str) else wire.encode(value)
-    return f"=?base64?{b64encode(text).decode()}?="
+    return fields | headers.for_arguments(tool.headers if tool else {}, params["arguments"])

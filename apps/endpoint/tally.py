@@ -50,7 +50,8 @@ def use(exchange: Exchange, features: Iterable[str]) -> None:
 
 
 def use_questions(exchange: Exchange, result: JsonObject) -> None:
-    use(exchange, features_asked(result))
+    if features := features_asked(result):
+        use(exchange, features)
 
 
 def features_asked(result: JsonObject) -> list[Feature]:

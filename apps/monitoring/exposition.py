@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from apps.monitoring.models import Total
 from apps.monitoring.totals import EXECUTIONS, LABELS, LLM_CALLS, LLM_TOKENS, REQUESTS, SIGNALS
 from apps.runs.models import Run
-from apps.runs.states import FINISHED, Status
+from apps.runs.states import UNFINISHED, Status
 from apps.runtime import clock
 from apps.traffic.buckets import TOTALS
 from apps.traffic.counters import SLOW
@@ -65,7 +65,7 @@ def _totals() -> list[Metric]:
 def _open_runs() -> list[Metric]:
     labels = ["team", "status", "awaiting"]
     runs = GaugeMetricFamily("mcp_open_runs", "Runs that have not finished.", labels=labels)
-    unfinished = Run.objects.filter(status__in=set(Status) - FINISHED)
+    unfinished = Run.objects.filter(status__in=UNFINISHED)
     for *values, count in unfinished.values_list(*labels).annotate(Count("id")).order_by(*labels):
         runs.add_metric(values, count)
     delay = GaugeMetricFamily(

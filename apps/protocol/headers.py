@@ -1,12 +1,12 @@
 """Headers that mirror the body. A proxy may route by them, so they must tell the truth."""
 
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import TypeAlias
 
-from apps.protocol import errors, versions
+from apps.protocol import errors, versions, wire
 from apps.protocol.errors import ProtocolError, quote
 from apps.protocol.requests import Request
 from apps.protocol.wire import Json, JsonObject
@@ -74,6 +74,23 @@ def check_arguments(
             None if isinstance(value, dict | list) else value,
             required=required,
         )
+
+
+def for_arguments(mirrored: Mapping[str, Iterable[str]], arguments: Json) -> dict[str, str]:
+    """What a client sends to pass `check_arguments`."""
+    values = {f"Mcp-Param-{name}": _value_at(path, arguments) for name, path in mirrored.items()}
+    return {name: in_base64(value) for name, value in values.items() if value is not None}
+
+
+def in_base64(value: Json) -> str:
+    text = value.encode(errors="surrogatepass") if isinstance(value, str) else wire.encode(value)
+    return (_BASE64_START + b64encode(text) + _BASE64_END).decode()
+
+
+def _value_at(path: Iterable[str], value: Json) -> Json:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _compare(

@@ -15,6 +15,7 @@ class Status(TextChoices):
 
 
 FINISHED = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELLED, Status.EXPIRED})
+UNFINISHED = frozenset(Status) - FINISHED
 NEXT: dict[str, frozenset[str]] = {
     Status.QUEUED: frozenset({Status.RUNNING, Status.CANCELLED}),
     Status.RUNNING: frozenset({Status.QUEUED, Status.WAITING, Status.IN_DOUBT, *FINISHED}),

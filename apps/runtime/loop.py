@@ -3,9 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextvars import Context, ContextVar
+from typing import Any, TypeVar
 
 from asgiref.sync import SyncToAsync, async_to_sync
 from django.db import connections
@@ -37,6 +38,11 @@ def current() -> asyncio.AbstractEventLoop:
             _loop.set_default_executor(offloading.ByToolset())
             threading.Thread(target=_loop.run_forever, name="loop", daemon=True).start()
         return _loop
+
+
+def submit(work: Coroutine[Any, Any, R]) -> Future[R]:
+    """Run `work` on the loop in an empty context, as a server does each request."""
+    return Context().run(asyncio.run_coroutine_threadsafe, work, current())
 
 
 def wait_for(function: Callable[[], Awaitable[R]]) -> R:

@@ -1,7 +1,5 @@
 """What people do to upstreams. `by=None` is the operator's shell."""
 
-import asyncio
-import contextvars
 import re
 from typing import TYPE_CHECKING
 
@@ -9,7 +7,7 @@ from django.contrib.auth.models import User
 from django.db import IntegrityError, transaction
 
 from apps.access import administration, audit, people
-from apps.access.errors import InvalidChange, NotAllowed
+from apps.access.errors import InvalidChange
 from apps.access.models import Grant
 from apps.catalog import registry
 from apps.catalog.operations import public_name
@@ -18,7 +16,7 @@ from apps.protocol.errors import quote
 from apps.protocol.wire import Json
 from apps.runs import cancelling, tools
 from apps.runs.models import Run
-from apps.runs.states import FINISHED, Status
+from apps.runs.states import UNFINISHED
 from apps.runtime import clock, loop, sealing
 from apps.upstreams import offers, serving
 from apps.upstreams.addresses import Address
@@ -116,7 +114,7 @@ def mark(
 def remove(upstream: Upstream, *, by: User | None) -> None:
     _require_admin(upstream, by)
     _record("removed", _locked(upstream), by)
-    unfinished = Run.objects.filter(status__in=set(Status) - FINISHED, version=upstream.pk)
+    unfinished = Run.objects.filter(status__in=UNFINISHED, version=upstream.pk)
     for run_id in unfinished.values_list("id", flat=True):
         cancelling.cancel(run_id, by=by.username if by else "")
     # They go by name, and would open whichever toolset is given this one next.
@@ -140,8 +138,7 @@ def _survey(address: Address, timeout: int, *, is_new: bool = True) -> "Survey":
 
     work = surveys.once(http.Route(address, timeout))
     try:
-        running = contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop.current())
-        return running.result()
+        return loop.submit(work).result()
     except troubles.Trouble as trouble:
         detail = f": {trouble.private}" if is_new and trouble.private else ""
         raise InvalidChange(f"The server at {address.label} {trouble}{detail}.") from None
@@ -182,8 +179,7 @@ def _record(action: str, upstream: Upstream, by: User | None, **detail: Json) ->
 
 def _require_superuser(by: User | None) -> None:
     # The platform will send requests there, from inside its own network.
-    if by and not by.is_superuser:
-        raise NotAllowed("Only a superuser can set the address of an upstream.")
+    people.require_superuser(by, "set the address of an upstream")
 
 
 def _require_admin(upstream: Upstream, by: User | None) -> None:

@@ -1,12 +1,11 @@
 """One user's MCP client."""
 
-import json
-from base64 import b64encode
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
 from apps.protocol import versions
+from apps.protocol.headers import for_arguments, in_base64
 from apps.protocol.wire import JsonObject
 from mcpplatform.testing import transport, values
 from mcpplatform.testing.replies import Reply, Request
@@ -92,15 +91,10 @@ class Client:
         from apps.catalog import registry
 
         name = params.get("name") or params.get("uri") or params.get("taskId")
-        mirrored = {"Mcp-Name": name}
+        named = {} if name is None else {"Mcp-Name": in_base64(name)}
         operation = registry.current().find(method, str(name), None)
-        for header, path in operation.headers.items() if operation else ():
-            value = params.get("arguments")
-            for key in path:
-                value = value.get(key) if isinstance(value, dict) else None
-            mirrored[f"Mcp-Param-{header}"] = value
-        encoded = {name: _encoded(value) for name, value in mirrored.items() if value is not None}
-        return self._common() | {"Mcp-Method": method} | encoded
+        mirrored = for_arguments(operation.headers if operation else {}, params.get("arguments"))
+        return self._common() | {"Mcp-Method": method} | named | mirrored
 
     def _common(self) -> dict[str, str]:
         return {
@@ -110,8 +104,3 @@ class Client:
             "Accept": "application/json, text/event-stream",
             "MCP-Protocol-Version": self.version,
         }
-
-
-def _encoded(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value)
-    return f"=?base64?{b64encode(text.encode(errors='surrogatepass')).decode()}?="

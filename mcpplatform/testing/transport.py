@@ -1,7 +1,6 @@
 """POSTs to the platform's ASGI application, with no socket in between."""
 
 import asyncio
-import contextvars
 import json
 from collections.abc import Coroutine, Mapping
 from concurrent.futures import Future
@@ -16,8 +15,7 @@ def submit(work: Coroutine[Any, Any, R]) -> "Future[R]":
     """Run `work` on the platform's event loop. Cancelling the future cancels it."""
     from apps.runtime import loop
 
-    # An empty context, as a server gives each request.
-    return contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop.current())
+    return loop.submit(work)
 
 
 class Post:
