@@ -12,6 +12,7 @@ LATEST, JUNE = "2026-07-28", "2025-06-18"
 EFFECTIVE_WITHIN = 2.0
 # A rule on a subject that nothing here uses. Once it shows, so does every earlier change.
 MARKER = "tasks_list"
+ALSO_RUNNING = ["worker"]
 
 
 @pytest.fixture
