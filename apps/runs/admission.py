@@ -14,7 +14,7 @@ from apps.limits.quotas import Quota
 from apps.protocol.errors import quote, too_many, unavailable
 from apps.runs import lookup, transitions, usage
 from apps.runs.models import IdempotencyKey, Run
-from apps.runs.states import UNFINISHED, KeySource
+from apps.runs.states import KeySource
 from apps.runtime import clock, commits, statements
 from apps.runtime.batching import Batcher
 from apps.runtime.connections import DATABASE_AWAY
@@ -33,7 +33,7 @@ FULL_PAUSE = 30.0
 
 
 def _count_open(user_ids: Sequence[int]) -> list[int]:
-    unfinished = Run.objects.filter(user_id__in=user_ids, status__in=UNFINISHED)
+    unfinished = Run.objects.filter(user_id__in=user_ids, finished_at=None)
     counts = dict(unfinished.values_list("user_id").annotate(count=Count("*")))
     return [counts.get(user_id, 0) for user_id in user_ids]
 

@@ -93,6 +93,9 @@ class Run(models.Model):
             models.Index(fields=["team", "-id"], name="mcp_runs_by_team"),
             models.Index(fields=["status", "due_at"], name="mcp_runs_due"),
             models.Index(
+                fields=["user"], name="mcp_runs_open", condition=models.Q(finished_at=None)
+            ),
+            models.Index(
                 fields=["finished_at"],
                 name="mcp_runs_finished",
                 condition=models.Q(finished_at__isnull=False),

@@ -75,10 +75,7 @@ def _together(cursor: Any, writes: Sequence[Write], preamble: str) -> list[bool]
         number = len(rows[0, shape])
         verdicts.append((shape, number if shape.identity < 0 else values[shape.identity]))
     order = sorted(rows, key=lambda key: key[0])
-    queries = [
-        cursor.mogrify(key[1].sql_for_many, [wire.encode(rows[key]).decode(), len(rows[key])])
-        for key in order
-    ]
+    queries = [key[1].sql_for_many % (_literal(cursor, rows[key]), len(rows[key])) for key in order]
     # PostgreSQL runs the statements of one message as one transaction.
     cursor.execute(";".join([preamble, *queries]))
     while cursor.pgresult.nfields == 0:
@@ -89,3 +86,10 @@ def _together(cursor: Any, writes: Sequence[Write], preamble: str) -> list[bool]
             applied |= {(shape, identity) for (identity,) in cursor.fetchall()}
         cursor.nextset()
     return [verdict in applied for verdict in verdicts]
+
+
+def _literal(cursor: Any, rows: list[list[Any]]) -> str:
+    """Quoted by libpq. `mogrify` would parse the whole statement again for every group."""
+    from psycopg.pq import Escaping
+
+    return Escaping(cursor.connection.pgconn).escape_literal(wire.encode(rows)).decode()

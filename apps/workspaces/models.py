@@ -23,7 +23,7 @@ class Workspace(models.Model):
     type = models.CharField(max_length=200)
     toolset = models.CharField(max_length=64)
     team = models.CharField(max_length=64)  # The toolset's.
-    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT)
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, db_index=False)
     client_id = models.CharField(max_length=200, blank=True)
     shared_with = models.CharField(max_length=64, blank=True)
     status = models.CharField(max_length=16, choices=Status, default=Status.OPEN)
@@ -33,6 +33,9 @@ class Workspace(models.Model):
     created_at = models.DateTimeField(default=clock.now)
     # Also the moment that it was closed or revoked.
     expires_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["user", "expires_at"], name="mcp_workspaces_by_user")]
 
     def __str__(self) -> str:
         return self.handle

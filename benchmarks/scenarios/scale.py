@@ -58,6 +58,8 @@ for model, key in (Run, "id"), (Entry, "run_id"):
 if connection.vendor == "postgresql":
     connection.cursor().execute("VACUUM ANALYZE")
     connection.cursor().execute("CHECKPOINT")
+else:
+    connection.cursor().execute("PRAGMA wal_checkpoint(TRUNCATE)")
 """
 
 

@@ -221,6 +221,12 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="run",
+            index=models.Index(
+                condition=models.Q(("finished_at", None)), fields=["user"], name="mcp_runs_open"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="run",
             index=models.Index(fields=["status", "due_at"], name="mcp_runs_due"),
         ),
         migrations.AddIndex(

@@ -50,10 +50,17 @@ class Migration(migrations.Migration):
                 (
                     "user",
                     models.ForeignKey(
-                        on_delete=django.db.models.deletion.PROTECT, to=settings.AUTH_USER_MODEL
+                        db_index=False,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        to=settings.AUTH_USER_MODEL,
                     ),
                 ),
             ],
+            options={
+                "indexes": [
+                    models.Index(fields=["user", "expires_at"], name="mcp_workspaces_by_user")
+                ]
+            },
         ),
         migrations.CreateModel(
             name="Revision",
