@@ -3,8 +3,11 @@
 import asyncio
 import contextvars
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
@@ -73,6 +76,7 @@ class Lane:
         threading.Thread(target=self._work, name=self.name, daemon=True).start()
 
     def _work(self) -> None:
+        _wake_politely()
         while True:
             try:
                 self._do(*self._jobs.get(timeout=IDLE_THREAD_LIFE))
@@ -110,6 +114,13 @@ class Lane:
         elif failure is not None:
             logger.error("A job of %s failed.", self.name, exc_info=failure)
         connections.drop_if_surplus()
+
+
+def _wake_politely() -> None:
+    """Linux would give a woken thread the core of its waker, whose GIL it then has to wait for."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _resolve(future: "asyncio.Future[Any]", value: Any, failure: BaseException | None) -> None:
