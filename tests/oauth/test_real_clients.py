@@ -24,7 +24,7 @@ from tests.oauth.outside import Site
 from tests.support import node
 from tests.support import site as streams
 from tests.support.deployment import Deployment
-from tests.support.services import free_port, wait_until
+from tests.support.services import accepts_connections, free_port, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 PASSWORD = "a long enough password"
@@ -170,7 +170,7 @@ def test_a_popup_can_tell_its_opener_after_signing_in_and_consent(deployment, pe
 def test_the_conformance_suites_authorization_scenarios_pass(deployment, person, tmp_path):
     program = node.install(SUITE) / "node_modules" / ".bin" / "conformance"
     options = ["--url", deployment.url, "--client-id", register(person), "-o", tmp_path]
-    options += ["--resource", f"{deployment.url}/mcp", "--port", str(free_port())]
+    options += ["--resource", f"{deployment.url}/mcp", "--port", str(port := free_port())]
     with subprocess.Popen(
         [program, "authorization", *options],
         env=node.environment(),
@@ -179,6 +179,7 @@ def test_the_conformance_suites_authorization_scenarios_pass(deployment, person,
     ) as suite:
         try:
             url = next(line for line in suite.stdout if "/oauth/authorize?" in line).strip()
+            wait_until(lambda: accepts_connections(port), "the suite to listen for the redirect")
             person.get(submit(person, url, decision="allow").headers["Location"])
             output = suite.communicate(timeout=120)[0]
         finally:

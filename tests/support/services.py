@@ -7,17 +7,21 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Self
 
 import psycopg
 import redis
 
+# Below the ports that the kernel hands to outgoing connections.
+FIRST_PORT, FIRST_EPHEMERAL_PORT, PORTS_A_PROCESS = 20_000, 32_768, 400
 HOST = "127.0.0.1"
 START_TIMEOUT = 60.0
 STOP_TIMEOUT = 30.0
@@ -25,9 +29,23 @@ POLL_INTERVAL = 0.01
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
+    """One that stays free until it is used, and while its server restarts."""
+    with _choosing:
+        for port in islice(_own_ports, PORTS_A_PROCESS):
+            with suppress(OSError), socket.create_server((HOST, port)):
+                return port
+    raise RuntimeError("Every port of this process's block is in use.")
+
+
+def _claim_ports() -> Iterator[int]:
+    """A block is claimed by holding its first port, so that no other test process takes it."""
+    for first in range(FIRST_PORT, FIRST_EPHEMERAL_PORT - PORTS_A_PROCESS, PORTS_A_PROCESS):
+        with suppress(OSError), socket.create_server((HOST, first)):
+            yield from cycle(range(first + 1, first + PORTS_A_PROCESS))
+
+
+_own_ports = _claim_ports()
+_choosing = threading.Lock()
 
 
 def wait_until(condition: Callable[[], object], what: str, timeout: float = START_TIMEOUT) -> None:
