@@ -83,8 +83,9 @@ def for_run(user_id: int, credential: str) -> Caller | None:
         kind, _, prefix = credential.partition(":")
         if kind == "key":
             key = rights.usable_key("prefix", prefix)
-            is_theirs = key and key.user_id == user_id
-            return _identity(key.user, credential, key.scopes) if key and is_theirs else None
+            if key is None or key.user_id != user_id:
+                return None
+            return _identity(key.user, credential, key.scopes)
         if kind == "consent":
             given = consents.standing().filter(pk=prefix, user_id=user_id, user__is_active=True)
             return _of_consent(consent) if (consent := given.first()) else None

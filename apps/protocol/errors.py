@@ -10,6 +10,7 @@ import msgspec
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
+OLD_NOT_FOUND = -32002  # Of a resource, before 2026.
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 HEADER_MISMATCH = -32020
@@ -27,7 +28,7 @@ _STATUS = {
     UNSUPPORTED_VERSION: 400,
 }
 # Codes that an author or an upstream may raise, and that this revision forbids on the wire.
-_STAND_INS = {-32002: INVALID_PARAMS} | dict.fromkeys(range(-32099, -32022), INTERNAL_ERROR)
+_STAND_INS = dict.fromkeys(range(-32099, -32022), INTERNAL_ERROR) | {OLD_NOT_FOUND: INVALID_PARAMS}
 QUOTE_LIMIT = 200
 
 

@@ -65,9 +65,7 @@ def check_arguments(
 ) -> None:
     """`mirrored` maps each x-mcp-header name to the path of its argument."""
     for name, path in mirrored.items():
-        value: Json = arguments
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
+        value = _value_at(path, arguments)
         _compare(
             headers,
             f"Mcp-Param-{name}",

@@ -12,11 +12,10 @@ from apps.catalog import registry
 from apps.protocol import wire
 from apps.protocol.versions import CALL_TOOL
 from apps.runs.models import Fault, IdempotencyKey, Run
-from apps.runs.states import FINISHED, Status
+from apps.runs.states import UNFINISHED, Status
 
 MOST_BY_KEY = 1000
 _FEW = 2000
-_UNFINISHED = [status for status in Status if status not in FINISHED]
 
 
 def matching(term: str, viewer: User) -> Q:
@@ -86,7 +85,7 @@ def _own(names: list[str], viewer: User) -> Q:
     finished = Run.objects.filter(own, finished_at__isnull=False)
     if finished.count() > _FEW:
         return own
-    unfinished = Run.objects.filter(own, status__in=_UNFINISHED)
+    unfinished = Run.objects.filter(own, status__in=UNFINISHED)
     # The unfinished first, so that none is missed by finishing in between.
     return Q(
         id__in=[*unfinished.values_list("id", flat=True), *finished.values_list("id", flat=True)]
@@ -96,7 +95,7 @@ def _own(names: list[str], viewer: User) -> Q:
 def _named(names: list[str]) -> Q:
     # The index by tool holds finished runs only, so that a call writes to it once.
     named = Q(method=CALL_TOOL, name__in=names)
-    return (named & Q(finished_at__isnull=False)) | (named & Q(status__in=_UNFINISHED))
+    return (named & Q(finished_at__isnull=False)) | (named & Q(status__in=UNFINISHED))
 
 
 def _by_key(text: str, viewer: User) -> list[str]:

@@ -13,12 +13,7 @@ LISTINGS, MAX_PAGES = 3, 100
 FOREIGN_ORIGIN = "https://audit.invalid"
 
 # Each method's capability, and the field that holds its entries.
-_LISTS = {
-    "tools/list": ("tools", "tools"),
-    "prompts/list": ("prompts", "prompts"),
-    "resources/list": ("resources", "resources"),
-    "resources/templates/list": ("resources", "resourceTemplates"),
-}
+_LISTS = {method: (method.partition("/")[0], field) for method, field in versions.LISTINGS.items()}
 # Requests that carry Mcp-Name, for things that no server has.
 _NAMED = {
     "prompts": (versions.GET_PROMPT, {"name": "mcpplatform-audit-absent"}),

@@ -16,7 +16,7 @@ from apps.endpoint.legacy.models import SessionState
 from apps.endpoint.legacy.sessions import Session
 from apps.endpoint.listing import CAPABILITIES
 from apps.endpoint.subscriptions import MAX_SUBJECTS
-from apps.protocol import versions
+from apps.protocol import errors, versions
 from apps.protocol.errors import ProtocolError, malformed, quote
 from apps.protocol.requests import Envelope, Implementation, LogLevel
 from apps.protocol.wire import JsonObject
@@ -91,7 +91,7 @@ async def _subscribe(exchange: Exchange, session: Session, envelope: Envelope) -
     found = registry.current().resolve(versions.READ_RESOURCE, uri, exchange.caller)
     if not found:
         message = f"Resource not found: {quote(uri)}."
-        raise ProtocolError(message, code=shapes.RESOURCE_NOT_FOUND, data={"uri": uri})
+        raise ProtocolError(message, code=errors.OLD_NOT_FOUND, data={"uri": uri})
     scopes.require(exchange.caller, found[0].toolset.name, writes=False)
 
     def add(state: SessionState) -> None:

@@ -8,8 +8,6 @@ from apps.protocol import errors, replies, versions, wire
 from apps.protocol.errors import ProtocolError
 from apps.protocol.wire import JsonObject
 
-RESOURCE_NOT_FOUND = -32002
-
 # The revision in which each thing first appeared. Their names sort by date.
 AUDIO = ANNOTATIONS = BATCHES = "2025-03-26"
 STRUCTURE = ELICITATION = "2025-06-18"
@@ -46,7 +44,7 @@ def error(modern: ProtocolError, method: str, *, admitted: bool) -> ProtocolErro
     elif (
         method == versions.READ_RESOURCE and isinstance(modern.data, dict) and "uri" in modern.data
     ):
-        code = RESOURCE_NOT_FOUND
+        code = errors.OLD_NOT_FOUND
     in_transport = modern.status in _TRANSPORT_STATUSES or modern.code == errors.HEADER_MISMATCH
     status = 200 if admitted and not in_transport else modern.status
     return ProtocolError(str(modern), code=code, data=modern.data, status=status)

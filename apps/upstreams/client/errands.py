@@ -21,7 +21,6 @@ _DOUBTFUL = {errors.INTERNAL_ERROR, errors.PARSE_ERROR, errors.INVALID_REQUEST}
 _DOUBTFUL |= {0, -32000, -32001, -32800}
 # These are about our own request, and would mislead a caller about theirs.
 _OF_THIS_HOP = {errors.METHOD_NOT_FOUND, errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION}
-_OLD_NOT_FOUND = -32002
 
 
 class Objection(ToolError):
@@ -78,7 +77,7 @@ class Errand:
 
     def passed_on(self, objection: Objection) -> ProtocolError:
         error = objection.error
-        if "uri" in self.params and error["code"] in (errors.INVALID_PARAMS, _OLD_NOT_FOUND):
+        if "uri" in self.params and error["code"] in (errors.INVALID_PARAMS, errors.OLD_NOT_FOUND):
             uri = translating.public_uri(self.upstream, self.params["uri"])
             return ProtocolError(error["message"], data={"uri": uri})
         return ProtocolError.from_wire(error)
