@@ -5,7 +5,6 @@ from collections.abc import Awaitable
 from django.conf import settings
 from msgspec import UNSET
 
-from mcpplatform.apps.database.connections import DATABASE_AWAY
 from mcpplatform.apps.endpoint import credentials, dispatch, responses, traffic
 from mcpplatform.apps.endpoint.exchange import Exchange, Receive, Scope, Send
 from mcpplatform.apps.endpoint.legacy import transports
@@ -40,14 +39,10 @@ class Endpoint:
             verb in _OLD_VERBS and transports.SESSION_HEADER in exchange.headers
         ):
             return await _other_verb(exchange)
-        try:  # Before the body, so that a stranger cannot make the server parse anything.
-            caller = await credentials.admit(exchange)
-            if not retirement.cache.is_loaded:
-                await traffic.load_rules()
-        except (errors.ProtocolError, *DATABASE_AWAY) as error:
-            if not isinstance(error, errors.ProtocolError) or error.status == 503:
-                await exchange.read_id()
-            raise
+        # Before the body, so that a stranger cannot make the server parse a large one.
+        caller = await credentials.admit(exchange)
+        if not retirement.cache.is_loaded:
+            await traffic.load_rules()
         if verb != "POST":
             exchange.method = verb
             return await _OLD_VERBS[verb](exchange)

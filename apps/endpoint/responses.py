@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable
+from contextlib import suppress
 
 from mcpplatform.apps.access.scopes import InsufficientScope
 from mcpplatform.apps.database import connections
@@ -13,6 +14,9 @@ from mcpplatform.protocol import errors, replies
 from mcpplatform.protocol.errors import ProtocolError
 
 logger = logging.getLogger("mcpplatform.endpoint")
+
+# Seconds that a refusal waits for the body with its id. A client sends that right behind the head.
+ID_TIMEOUT = 1.0
 
 _HEADERS_BY_STATUS: dict[int, HeaderList] = {
     405: [(b"allow", b"POST")],
@@ -38,6 +42,7 @@ async def answer_once(exchange: Exchange, work: Awaitable[None]) -> None:
         if problem.status == 401 or isinstance(problem, InsufficientScope):
             challenge = credentials.challenge(exchange, problem)
             exchange.extra_headers = [*exchange.extra_headers, *challenge]
+        await _find_id(exchange, problem)
         if exchange.reword:
             problem = exchange.reword(problem)
         else:
@@ -50,6 +55,18 @@ async def answer_once(exchange: Exchange, work: Awaitable[None]) -> None:
         exchange.close()
         traffic.count(exchange)
         call_records.record(exchange)
+
+
+async def _find_id(exchange: Exchange, problem: ProtocolError) -> None:
+    """Read the id of a request that was refused ahead of its body, if that is small and prompt.
+
+    Some clients drop an error that has no id, or show their own words in place of it.
+    """
+    is_read = exchange.body_size or problem.status == 413 or problem.code == errors.PARSE_ERROR
+    if exchange.scope["method"] == "POST" and not is_read:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ID_TIMEOUT):
+                await exchange.read_id()
 
 
 def _as_protocol_error(error: Exception, exchange: Exchange) -> ProtocolError:
