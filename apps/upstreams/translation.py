@@ -6,7 +6,7 @@ from functools import partial
 from mcpplatform.apps.upstreams.models import Promise, Tool, Upstream
 from mcpplatform.functions.backend import public_name
 from mcpplatform.functions.results import VALUE_KEY
-from mcpplatform.protocol import content_blocks, ui, versions, wire
+from mcpplatform.protocol import content_blocks, sizes, ui, versions, wire
 from mcpplatform.protocol.errors import ProtocolError
 from mcpplatform.protocol.profiles import Profile
 from mcpplatform.protocol.wire import Json, JsonObject
@@ -48,7 +48,8 @@ class Output:
             wrapped = {VALUE_KEY: value} if self._wraps else value
             return self.schema.refitted(shown | {"structuredContent": wrapped})
         # Servers that forget structured content mostly have the same as text.
-        if not shown.get("isError") and (text := output_schemas.text_of(shown)):
+        has_value = not (shown.get("isError") or sizes.is_done_without_result(shown))
+        if has_value and (text := output_schemas.text_of(shown)):
             with suppress(ValueError, ProtocolError):
                 wire.check_depth(text.encode())
                 if fitting := self._with(shown, wire.decode_exact(text)):

@@ -10,6 +10,8 @@ MAX_LOG_BYTES = 256 * 1024
 MAX_PROGRESS_LENGTH = 10_000
 MAX_ERROR_LENGTH = 100_000
 
+_NOT_KEPT = "The call completed, so do not make it again. Its result was too large to keep: "
+
 
 def excess(size: int, limit: int) -> str:
     return f"{size:,} bytes, over the limit of {limit:,}"
@@ -17,10 +19,14 @@ def excess(size: int, limit: int) -> str:
 
 def done_without_result(detail: str) -> JsonObject:
     """A success, since an error would have the call repeated."""
-    message = (
-        f"The call completed, so do not make it again. Its result was too large to keep: {detail}."
-    )
-    return {"content": [replies.text(message)]}
+    return {"content": [replies.text(f"{_NOT_KEPT}{detail}.")]}
+
+
+def is_done_without_result(result: JsonObject) -> bool:
+    match result:
+        case {"content": [{"text": str(text)}]}:
+            return text.startswith(_NOT_KEPT)
+    return False
 
 
 def shortened(text: str, length: int) -> str:

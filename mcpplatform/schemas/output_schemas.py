@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 import jsonschema_rs
 
-from mcpplatform.protocol import fractions, replies, wire
+from mcpplatform.protocol import fractions, replies, sizes, wire
 from mcpplatform.protocol.wire import Json, JsonObject
 
-# Structured content has only this key when the tool's own did not fit its schema.
+# Structured content has only this key when the tool's own did not fit its schema, or was not kept.
 UNVALIDATED_KEY = "unvalidatedResult"
 UNVALIDATED_NOTE = (
     "The call completed, so do not repeat it. Its result did not fit the tool's output schema, "
@@ -98,6 +98,8 @@ class OutputSchema:
             return result
         if result.get("isError"):  # Clients hold even an error's to the schema.
             return result if value is None else _without_structure(result)
+        if value is None and sizes.is_done_without_result(result):  # Its text says why.
+            return result | {"structuredContent": {UNVALIDATED_KEY: text_of(result)}}
         if value is None:
             return unvalidated(result, text_of(result))
         is_done = isinstance(value, dict) and value.keys() == {UNVALIDATED_KEY}

@@ -6,6 +6,7 @@ import threading
 from decimal import Decimal
 from fractions import Fraction
 
+import jsonschema_rs
 import pytest
 from django.db import connection
 from pydantic import BaseModel, field_validator
@@ -16,6 +17,7 @@ from mcpplatform.apps.limits import memory
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.protocol import sizes, wire
 from mcpplatform.serialization import results
+from mcpplatform.testing import Request
 from tests.support import in_process
 from tests.support.in_process import post
 from tests.support.services import wait_until
@@ -110,10 +112,13 @@ def test_a_write_whose_result_is_too_large_is_done_and_says_so(mcp, shop, connec
         return "x" * TOO_LONG
 
     client = connect()
+    tools = client.send(Request("tools/list", {})).result["tools"]
+    [listed] = (each for each in tools if each["name"].endswith("export"))
     for _ in range(2):
         reply = client.call("export", key="a")
         assert not reply.is_error and "The call completed" in reply.text
-        assert "over the limit of 16,777,216" in reply.text
+        assert "over the limit of 16,777,216" in reply.text and "schema" not in reply.text
+        assert jsonschema_rs.is_valid(listed["outputSchema"], reply.result["structuredContent"])
     assert done == ["a"] and mcp.run(reply).status == "completed"
 
 
