@@ -114,6 +114,8 @@ if SECURE_SSL_REDIRECT:
     SECURE_HSTS_SECONDS = 365 * 24 * 3600
 # HSTS for subdomains, and preloading, bind other sites too. That is for their owner to choose.
 SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
+if not SECURE_SSL_REDIRECT:  # These name settings that no operator sets. mcp.W009 names the cause.
+    SILENCED_SYSTEM_CHECKS += ["security.W004", "security.W008", "security.W012", "security.W016"]
 
 INSTALLED_APPS = [
     "mcpplatform.management.SiteConfig",

@@ -202,3 +202,11 @@ def test_output_that_nobody_reads_ends_a_command_quietly(deployment, command, un
             stderr=subprocess.PIPE,
         )
     assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+@pytest.mark.parametrize(("url", "cause"), [("http://tools.example", "not https"), ("", "unset")])
+def test_the_deployment_check_names_the_address_as_the_cause_of_insecure_settings(url, cause):
+    with Deployment(env={"MCP_PUBLIC_URL": url}) as plain:
+        done = plain.run("check", "--deploy", "--fail-level", "WARNING", check=False)
+    assert done.returncode == 1 and cause in done.stderr
+    assert "set MCP_PUBLIC_URL to its https://" in done.stderr and "security.W" not in done.stderr
