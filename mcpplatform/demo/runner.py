@@ -8,7 +8,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mcpplatform.runner import cli
+from mcpplatform.demo import logs
+from mcpplatform.runner import cli, session
 
 
 @contextmanager
@@ -34,4 +35,5 @@ def _stop_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+    session.logger.addFilter(logs.drop_planned)  # The platform tells of it.
     cli.main()

@@ -12,7 +12,8 @@ from django.core.management import CommandError, CommandParser, call_command
 
 from mcpplatform import demo
 from mcpplatform.apps.access.errors import InvalidChange
-from mcpplatform.demo import runner, seed
+from mcpplatform.apps.runs import faults
+from mcpplatform.demo import logs, runner, seed
 from mcpplatform.management.base import PlatformCommand
 from mcpplatform.management.commands.serve import require_free_port
 
@@ -43,8 +44,8 @@ With no client at hand, this does steps 1 and 3, and resends the confirmation 40
 
   {tour}
 
-The console already has some history. One parcel, to Atlantis, is in doubt: the error that
-follows is its courier hanging up. Settle it, or send a parcel of your own.
+The console already has some history. One parcel, to Atlantis, is in doubt, because its
+courier never answers. Settle it, or send a parcel of your own.
 The tools are in {source}.
 Those in shipping.py are served from a runner, a process of their own.
 """
@@ -70,6 +71,7 @@ class Command(PlatformCommand):
         super().handle(*args, **options)
 
     def run(self, **options: Any) -> None:
+        faults.logger.addFilter(logs.shorten_planned)
         port = options["port"] or _free_port()
         welcome = _welcome(f"http://{HOST}:{port}")
         runner_port = _free_port()

@@ -59,6 +59,14 @@ def test_the_sample_history_comes_from_real_calls_and_pays_no_refund(demo):
         assert wire.call("billing_list_refunds")["result"]["structuredContent"] == {"refunds": []}
 
 
+def test_the_planned_failure_is_one_line_and_its_traceback_is_in_the_console(demo):
+    assert "Traceback" not in demo.process.log and demo.process.log.count("hung up") == 1
+    with signed_in(demo) as http:
+        wait_until(lambda: "errors/err_" in http.get("errors/").text, "the error")
+        page = re.search(r"errors/err_\w+/", http.get("errors/").text)[0]
+        assert "in book_courier" in http.get(page).text
+
+
 def test_the_printed_tour_ends_with_one_refund_without_a_browser(deployment, demo):
     tour = Process(shlex.split(demo.tour), env=deployment.env, directory=deployment.directory)
     try:
