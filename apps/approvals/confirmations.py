@@ -44,6 +44,11 @@ def no_sign_in_note(username: str) -> str:
     )
 
 
+def remedy(run: Run) -> str:
+    """What to add when a client is refused because it cannot show the run's open questions."""
+    return no_sign_in_note(run.lacks_sign_in) if run.lacks_sign_in else ""
+
+
 def dismissed_note(confirmation: Confirmation) -> str:
     return (
         "Tell the user, and do not call it again. If their client never showed them the question, "

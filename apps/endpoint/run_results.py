@@ -11,6 +11,7 @@ from django.conf import settings
 from itsdangerous import BadData, URLSafeSerializer
 from itsdangerous.encoding import base64_decode, base64_encode
 
+from mcpplatform.apps.approvals import confirmations
 from mcpplatform.apps.database import clock
 from mcpplatform.apps.engine import outcomes
 from mcpplatform.apps.engine.outcomes import Outcome
@@ -75,7 +76,7 @@ def unfinished(run: Run, *, is_poll: bool) -> JsonObject:
 
 def input_required(call: Call, run: Run, digests: Digests, problems: dict[str, str]) -> JsonObject:
     asked = links.for_client(run, call.client)
-    call.client.require(map(questions.capability, asked))
+    call.client.require(map(questions.capability, asked), confirmations.remedy(run))
     requests = {q.name: questions.as_request(q, problems.get(q.name)) for q in asked}
     # The expiry is ours, by the database's clock: itsdangerous refuses a timestamp from a host
     # whose clock is ahead.

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from django.conf import settings
 
+from mcpplatform.apps.approvals import confirmations
 from mcpplatform.apps.catalog import registry
 from mcpplatform.apps.concurrency import thread_pool
 from mcpplatform.apps.database import clock
@@ -110,7 +111,8 @@ def detail(run: Run, client: Client) -> JsonObject:
         # What the call that began the task declared still counts.
         asked = _asked(run)
         needs = map(questions.capability, asked)
-        client.require(need for need in needs if not Client(**run.client).supports(need))
+        undeclared = (need for need in needs if not Client(**run.client).supports(need))
+        client.require(undeclared, confirmations.remedy(run))
         task["inputRequests"] = {questions.task_key(q): questions.as_request(q) for q in asked}
     return task
 

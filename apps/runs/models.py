@@ -136,6 +136,8 @@ class Run(models.Model):
 
     # The entries that wait for the caller's answer, where whoever loaded the run needs them.
     questions: "tuple[Entry, ...]" = ()
+    # Its user's name, if they could confirm all of those in the console but for a sign-in.
+    lacks_sign_in = ""
     _opened: tuple[str, SensitiveValues] = ("", SensitiveValues(()))
 
     class Meta:

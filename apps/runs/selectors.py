@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from mcpplatform.apps.access import people, scopes
+from mcpplatform.apps.access import people, scopes, service_accounts
 from mcpplatform.apps.catalog import registry
 from mcpplatform.apps.database.batcher import Reader
 from mcpplatform.apps.database.encryption import Undecryptable
@@ -13,6 +13,7 @@ from mcpplatform.apps.runs import links
 from mcpplatform.apps.runs.models import RUN_ID, Entry, Run
 from mcpplatform.apps.runs.states import Awaiting, EntryState, Kind, RunStatus
 from mcpplatform.authoring import Caller
+from mcpplatform.protocol.client import Client
 from mcpplatform.protocol.versions import CALL_TOOL
 
 _is_run_id = re.compile(RUN_ID).fullmatch
@@ -55,7 +56,16 @@ def with_questions(run: Run) -> Run:
             run.note = links.waiting_note(on_pages)
             if not people.can_sign_in(run.user):
                 run.note = f"{links.cannot_sign_in(run)} {run.note}"
+        elif _belongs_in_console(run) and not service_accounts.can_confirm(run.user_id):
+            run.lacks_sign_in = run.user.username
     return run
+
+
+def _belongs_in_console(run: Run) -> bool:
+    """Whether a tool's call waits only for confirmations, which its client cannot show."""
+    only_confirms = all(question.kind == Kind.CONFIRM for question in run.questions)
+    is_unable = only_confirms and not Client(**run.client).supports("elicitation")
+    return is_unable and run.method == CALL_TOOL
 
 
 def on_pages(user_id: int, limit: int) -> list[Entry]:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mcpplatform import Toolset, Workflow
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.testing.client import Request
 from tests.apps.approvals.bank import actions, add_policy
@@ -115,6 +116,30 @@ def test_a_user_without_a_login_is_told_how_to_get_one_and_can_then_confirm(offi
     office.people["teammate"].password = "a$stored$hash"
     office.people["teammate"].save()
     assert link(client.call("erase", name="a"))
+
+
+@pytest.mark.parametrize(
+    ("version", "supports"), [("2026-07-28", []), ("2026-07-28", ["tasks"]), ("2025-06-18", [])]
+)
+def test_a_confirmation_found_mid_run_also_tells_how_to_get_a_login(office, version, supports):
+    tools = Toolset("late", team="sales", prefix="")
+
+    @tools.tool(task=bool(supports))
+    def prune(flow: Workflow) -> None:
+        if flow.step("count", lambda: 3):
+            flow.confirm("sure", "Really?")
+
+    office.mcp.serve(tools)
+    client = office.mcp.client("teammate", supports=supports, version=version)
+    reply = client.call("prune")
+    if supports:
+        office.mcp.wait()
+        reply = client.send(Request("tasks/get", {"taskId": reply.run_id}))
+    assert Run.objects.get().awaiting == "input"
+    assert "mcpplatform user add teammate --password-stdin" in reply.text
+    office.people["teammate"].password = "a$stored$hash"
+    office.people["teammate"].save()
+    assert "sign-in" not in client.call("prune").text
 
 
 def test_a_client_that_can_ask_still_does(office, mute):
