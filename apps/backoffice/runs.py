@@ -1,7 +1,8 @@
 """Shows, cancels and settles runs for the console and the API, as far as the viewer may."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
 from django.conf import settings
 from django.contrib.auth.models import User
@@ -57,34 +58,53 @@ _UP_TO_A_CHILD = "Up to a tool that it called"
 UNCERTAIN = ("Unknown", "Under way", "Possibly", _UP_TO_A_CHILD)
 
 
+class _Condition(NamedTuple):
+    """Values of a run's columns, and how long it has gone unchanged. For a query, or one run."""
+
+    columns: Mapping[str, object]
+    unchanged_for: timedelta | None = None
+
+    def as_filter(self) -> Q:
+        age = Q(updated_at__lt=clock.now() - self.unchanged_for) if self.unchanged_for else Q()
+        return Q(**self.columns) & age
+
+    def holds_for(self, run: Run) -> bool:
+        if any(getattr(run, name) != value for name, value in self.columns.items()):
+            return False
+        return not self.unchanged_for or run.updated_at < clock.now() - self.unchanged_for
+
+
+_STUCK = _Condition({"status": RunStatus.QUEUED}, STUCK_AFTER)
+_SILENT = _Condition({"status": RunStatus.RUNNING}, HUNG_AFTER)
+_IGNORES_CANCEL = _Condition({"status": RunStatus.RUNNING, "cancel_requested": True}, STUCK_AFTER)
+_PARKED = _Condition({"status": RunStatus.WAITING, "awaiting": Awaiting.PERSON})
+_HELD_UP = (_STUCK, _SILENT, _IGNORES_CANCEL, _PARKED)
+
+
 def stuck() -> Q:
-    return Q(status=RunStatus.QUEUED, updated_at__lt=clock.now() - STUCK_AFTER)
+    return _STUCK.as_filter()
+
+
+def is_stuck(run: Run) -> bool:
+    return _STUCK.holds_for(run)
 
 
 def hung() -> Q:
     """Running, and silent for long or deaf to a cancel."""
-    silent = Q(updated_at__lt=clock.now() - HUNG_AFTER)
-    deaf = Q(cancel_requested=True, updated_at__lt=clock.now() - STUCK_AFTER)
-    return Q(silent | deaf, status=RunStatus.RUNNING)
+    return _SILENT.as_filter() | _IGNORES_CANCEL.as_filter()
 
 
 def parked() -> Q:
-    return Q(status=RunStatus.WAITING, awaiting=Awaiting.PERSON)
-
-
-def is_stuck(run: Run) -> bool:
-    return run.status == RunStatus.QUEUED and run.updated_at < clock.now() - STUCK_AFTER
+    return _PARKED.as_filter()
 
 
 def held_up() -> Q:
     """Stuck, hung or parked."""
-    return stuck() | hung() | parked()
+    return Q(*(each.as_filter() for each in _HELD_UP), _connector=Q.OR)
 
 
 def is_held_up(run: Run) -> bool:
-    if run.status != RunStatus.RUNNING:
-        return is_stuck(run) or run.awaiting == Awaiting.PERSON
-    return run.updated_at < clock.now() - (STUCK_AFTER if run.cancel_requested else HUNG_AFTER)
+    return any(each.holds_for(run) for each in _HELD_UP)
 
 
 def stranded(fleet: Fleet) -> Q:
