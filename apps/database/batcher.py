@@ -48,9 +48,10 @@ _Then: TypeAlias = _Asker | Callable[[R | Exception], object]
 
 
 class Batcher(Generic[T, R]):
-    """The threads of a batch wake one after another, each by the one before.
+    """Collects requests from any thread, and passes them to `serve` in batches, on its own thread.
 
-    Woken all at once, they would only queue for the GIL, at several context switches each.
+    The threads that wait for a batch take turns to wake, each woken by the one before. Woken all
+    at once, they would only queue for the GIL, at several context switches each.
     """
 
     def __init__(
@@ -71,11 +72,8 @@ class Batcher(Generic[T, R]):
 
     def ask(self, request: T) -> R:
         """Blocks until the batch that `request` joins has been served."""
-        outcome: R | Exception
-        if threading.get_ident() == self._main_thread:  # A signal could end its wait out of turn.
-            reply: SimpleQueue[R | Exception] = SimpleQueue()
-            self.submit(request, reply.put)
-            outcome = reply.get()
+        if threading.get_ident() == self._main_thread:
+            outcome = self._wait_without_turn(request)
         else:
             self.submit(request, asker := _Asker())
             affinity.wait(asker.turn.acquire)
@@ -84,6 +82,12 @@ class Batcher(Generic[T, R]):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def _wait_without_turn(self, request: T) -> R | Exception:
+        """For the main thread. A signal can end its wait, and then it would not wake the next."""
+        reply: SimpleQueue[R | Exception] = SimpleQueue()
+        self.submit(request, reply.put)
+        return reply.get()
 
     def submit(self, request: T, then: _Then[R]) -> None:
         """Returns at once. `then` gets the outcome on the batcher's thread, so it must be quick."""

@@ -82,7 +82,7 @@ class LargeStatement(Statement):
 
 
 def new_row(model: type[M], **values: Any) -> M:
-    """Like `model(**values)` for columns by their `attname`, in a tenth of the time."""
+    """Like `model(**values)` for columns by their `attname`, without its checks and signals."""
     fixed, factories = _defaults_of(model)
     row = model.__new__(model)
     row.__dict__ = columns = {**fixed, **values, "_state": ModelState()}

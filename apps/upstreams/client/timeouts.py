@@ -1,7 +1,7 @@
 """A timeout for calls to upstreams, which their progress restarts.
 
-All share one timer. Nearly every call ends in time, and a timer of its own would be a tenth of
-what it costs.
+All share one timer. Nearly every call ends in time, so a timer of its own would be set and
+cancelled for nothing.
 """
 
 import asyncio
