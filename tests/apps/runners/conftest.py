@@ -1,8 +1,11 @@
 from contextlib import ExitStack, closing
+from itertools import cycle
 
 import pytest
 
+from tests.support import balancer as tcp
 from tests.support.runner_processes import Registered
+from tests.support.services import free_port
 
 
 @pytest.fixture
@@ -21,3 +24,13 @@ def runner(register):
 @pytest.fixture
 def agent(mcp, runner):
     return mcp.client(teams=["payments"])
+
+
+@pytest.fixture
+def balancer(runner):
+    """Takes turns between two ports, behind the runner's one address."""
+    ports = free_port(), free_port()
+    turns = cycle(ports)
+
+    with tcp.balancer(runner.port, lambda: [next(turns)]):
+        yield ports

@@ -1,7 +1,6 @@
 """A runner restarts, dies, and ships new versions, while the platform goes on."""
 
 from datetime import timedelta
-from itertools import cycle
 
 import pytest
 from django.test import override_settings
@@ -13,8 +12,7 @@ from mcpplatform.apps.runners.models import Replica
 from mcpplatform.apps.runs import cancellation
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.testing import Request
-from tests.support import balancer as tcp
-from tests.support.services import free_port, wait_until
+from tests.support.services import wait_until
 
 TOOLS = """
 shop = Toolset("shop")
@@ -51,16 +49,6 @@ def deploys():
 def outcome(agent, reply):
     wait_until(lambda: not agent.result(reply).pending, "the run")
     return agent.result(reply)
-
-
-@pytest.fixture
-def balancer(runner):
-    """Takes turns between two ports, behind the runner's one address."""
-    ports = free_port(), free_port()
-    turns = cycle(ports)
-
-    with tcp.balancer(runner.port, lambda: [next(turns)]):
-        yield ports
 
 
 def test_a_new_version_is_served_and_its_removed_gate_is_logged(runner, agent):
