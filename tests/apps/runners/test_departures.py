@@ -1,14 +1,9 @@
 """A runner leaves at the worst moment."""
 
-from datetime import timedelta
-
-from django.test import override_settings
-
 from mcpplatform.apps.engine import executor
 from mcpplatform.apps.runners import backend, services
 from mcpplatform.apps.runners.models import Manifest
 from mcpplatform.apps.runners.pool import Pool
-from mcpplatform.apps.runs import cancellation
 from tests.apps.runners.test_deploys import outcome, tools
 from tests.support.services import wait_until
 
@@ -43,22 +38,21 @@ def test_undo_steps_wait_for_a_runner_that_is_lost_after_the_replay(mcp, runner,
         def order(flow: Workflow):
             flow.step("book", note, "book")
             flow.on_failure("unbook", note, "unbook")
-            try:
-                flow.sleep("pause", 3600)
-            finally:
-                if flow.session.is_undoing and not Path("mended").exists():
+            if flow.session.is_undoing and not Path("mended").exists():
+                try:
+                    flow.step("beyond", note, "beyond")  # This ends the replay.
+                finally:
                     os._exit(1)
+            raise ToolError("Sold out.")
     """
     process = runner.start(code)
-    with override_settings(MCP_HOLD=timedelta(seconds=0.3)):
-        pending = agent.call("shop_order")
-    wait_until(lambda: mcp.run(pending).awaiting == "timer", "the pause")
-    cancellation.cancel(pending.run_id, by="")
+    flight = agent.start(agent.request("shop_order"))
     wait_until(lambda: not process.running, "the crash")
     runner.release("mended")
     runner.start(code)
-    wait_until(lambda: mcp.run(pending).finished, "the run's end")
-    assert runner.effects == ["book", "unbook"] and not mcp.run(pending).undo_failed
+    reply = flight.result()
+    assert "Sold out." in (outcome(agent, reply) if reply.pending else reply).text
+    assert runner.effects == ["book", "unbook"] and not mcp.run(reply).undo_failed
 
 
 def test_a_replica_is_recorded_though_its_manifest_is_deleted_meanwhile(runner, monkeypatch):
