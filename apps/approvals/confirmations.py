@@ -10,9 +10,9 @@ from mcpplatform.apps.access import service_accounts
 from mcpplatform.apps.access.errors import InvalidChange, NotAllowed
 from mcpplatform.apps.approvals.models import Confirmation
 from mcpplatform.apps.database import clock
-from mcpplatform.apps.runs import evidence, expiry, links, questions, transitions
+from mcpplatform.apps.runs import evidence, expiry, links, questions, selectors, transitions
 from mcpplatform.apps.runs.models import Entry, Run
-from mcpplatform.apps.runs.states import EntryState, Kind, RunStatus
+from mcpplatform.apps.runs.states import Awaiting, EntryState, Kind, RunStatus
 from mcpplatform.protocol import replies
 from mcpplatform.protocol.client import Client
 from mcpplatform.protocol.versions import CALL_TOOL
@@ -47,6 +47,21 @@ def no_sign_in_note(username: str) -> str:
 def remedy(run: Run) -> str:
     """What to add when a client is refused because it cannot show the run's open questions."""
     return no_sign_in_note(run.lacks_sign_in) if run.lacks_sign_in else ""
+
+
+def move_to_console(run: Run) -> Run:
+    """Queue a run whose user has got a sign-in since it asked, so that its replay asks there.
+
+    `run` has its questions loaded, and so has the result.
+    """
+    if not run.questions or run.lacks_sign_in or run.questions[0].is_gate:
+        return run
+    if not selectors.belongs_in_console(run):
+        return run
+    with transitions.locked(run.id) as latest:
+        if latest.awaiting == Awaiting.INPUT and latest.round == run.round:
+            transitions.move(latest, RunStatus.QUEUED)
+        return selectors.with_questions(latest)
 
 
 def dismissed_note(confirmation: Confirmation) -> str:

@@ -153,7 +153,7 @@ class RunRequest:
             run = executor.advance(run, self._channel)
             if run.status == RunStatus.QUEUED and not run.detached:
                 transitions.wake(run)
-        return selectors.with_questions(run)
+        return confirmations.move_to_console(selectors.with_questions(run))
 
     def _look(self) -> Run:
         run = selectors.load(self._run_id)

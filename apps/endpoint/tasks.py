@@ -28,6 +28,8 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 async def get(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
     run = await thread_pool.query(load, caller, _task_id(request))
+    if run.questions:
+        run = await thread_pool.query(confirmations.move_to_console, run)
     exchange.deliver(run)
     return detail(run, request.client)
 

@@ -257,7 +257,7 @@ def _meet_round(execution: Execution, asked: dict[str, Question]) -> list[Entry]
         compared = {key: part for key, part in request.items() if key != ALSO_SECRET}
         entry, is_new = execution.journal.next_entry(kind, name, canonical.digest(compared))
         entries.append(entry)
-        if is_new:
+        if is_new or entry.state == EntryState.WAITING:  # See `confirmations.move_to_console`.
             entry.request = request
             new.append(entry)
     if new:

@@ -56,12 +56,12 @@ def with_questions(run: Run) -> Run:
             run.note = links.waiting_note(on_pages)
             if not people.can_sign_in(run.user):
                 run.note = f"{links.cannot_sign_in(run)} {run.note}"
-        elif _belongs_in_console(run) and not service_accounts.can_confirm(run.user_id):
+        elif belongs_in_console(run) and not service_accounts.can_confirm(run.user_id):
             run.lacks_sign_in = run.user.username
     return run
 
 
-def _belongs_in_console(run: Run) -> bool:
+def belongs_in_console(run: Run) -> bool:
     """Whether a tool's call waits only for confirmations, which its client cannot show."""
     only_confirms = all(question.kind == Kind.CONFIRM for question in run.questions)
     is_unable = only_confirms and not Client(**run.client).supports("elicitation")

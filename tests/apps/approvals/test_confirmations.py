@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mcpplatform import Toolset, Workflow
+from mcpplatform.apps.approvals import confirmations
+from mcpplatform.apps.approvals.models import Confirmation
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.testing.client import Request
 from tests.apps.approvals.bank import actions, add_policy
@@ -135,11 +137,17 @@ def test_a_confirmation_found_mid_run_also_tells_how_to_get_a_login(office, vers
     if supports:
         office.mcp.wait()
         reply = client.send(Request("tasks/get", {"taskId": reply.run_id}))
-    assert Run.objects.get().awaiting == "input"
+    run = Run.objects.get()
+    assert run.awaiting == "input"
     assert "mcpplatform user add teammate --password-stdin" in reply.text
     office.people["teammate"].password = "a$stored$hash"
     office.people["teammate"].save()
-    assert "sign-in" not in client.call("prune").text
+    client.send(Request("tasks/get", {"taskId": run.id})) if supports else client.call("prune")
+    office.mcp.wait()
+    confirmation = Confirmation.objects.get(run=run, message="Really?")
+    confirmations.answer(confirmation, "confirmed", by=office.people["teammate"])
+    office.mcp.wait()
+    assert Run.objects.get().status == "completed"
 
 
 def test_a_client_that_can_ask_still_does(office, mute):
