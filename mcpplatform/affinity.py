@@ -20,14 +20,17 @@ from typing import Any, TypeVar
 
 R = TypeVar("R")
 
-INTERVAL = 0.2  # Seconds.
+# Seconds. Load comes in bursts, so a process still counts as busy for a while after one.
+INTERVAL, BUSY_FOR = 0.2, 10.0
 # Shares of a core. With less to do, a process is left to the kernel.
-BUSY = 0.35
-WORTH_MOVING = 0.1
+BUSY = 0.15
+# It leaves its core if others take this much of it, and another core has so much more room.
+CROWDED, WORTH_MOVING = 0.12, 0.25
 
 _home: set[int] = set()  # One core, while the process is busy.
 _allowed: set[int] = set()
-_confined: set[int] = set()  # The ids of threads.
+_confined: dict[int, set[int]] = {}  # By the id of a thread, its core.
+_staying: set[int] = set()
 
 
 def start(loop: asyncio.AbstractEventLoop) -> None:
@@ -44,20 +47,35 @@ def wait(function: Callable[..., R], *args: Any) -> R:
     try:
         return function(*args)
     finally:
+        if threading.get_ident() not in _staying:
+            free()
+
+
+def stay(function: Callable[..., R], *args: Any) -> R:
+    """Call what waits often and runs no tool's code, so that it is confined only once."""
+    if (thread := threading.get_ident()) in _staying:
+        return function(*args)
+    _staying.add(thread)
+    try:
+        return function(*args)
+    finally:
+        _staying.remove(thread)
         free()
 
 
 def confine() -> None:
     """Keep this thread on the home core, if there is one, until `free`."""
-    if home := _home:
-        _confined.add(threading.get_ident())
+    if not (home := _home):
+        free()
+    elif _confined.get(thread := threading.get_ident()) is not home:
+        _confined[thread] = home
         # Under SCHED_BATCH it does not take the core from its waker, only to wait for the GIL.
         _schedule(home, os.SCHED_BATCH)
 
 
 def free() -> None:
     if _confined and (thread := threading.get_ident()) in _confined:
-        _confined.remove(thread)
+        del _confined[thread]
         _schedule(_allowed, os.SCHED_OTHER)
 
 
@@ -71,7 +89,7 @@ class _EventLoop:
         self._thread = 0
         self._is_confined = False
         self._open = self._entered = 0
-        self._looked_at = self._cpu_time = 0.0
+        self._looked_at = self._cpu_time = self._busy_until = 0.0
         self._idle: dict[int, float] = {}
 
     def __enter__(self) -> None:
@@ -97,7 +115,9 @@ class _EventLoop:
         self._looked_at, self._cpu_time = now, cpu_time
         if (present := os.sched_getaffinity(0)) != _home or not self._is_confined:
             _allowed = present  # An operator may have changed it.
-        before, self._idle = self._idle, _idle_seconds() if used > BUSY * seconds else {}
+        if used > BUSY * seconds:
+            self._busy_until = now + BUSY_FOR
+        before, self._idle = self._idle, _idle_seconds() if now < self._busy_until else {}
         cores = before.keys() & self._idle.keys() & _allowed
         room = {core: (self._idle[core] - before[core]) / seconds for core in cores}
         # With the loop free to go elsewhere, the other threads would only move more often.
@@ -116,10 +136,11 @@ event_loop = _EventLoop()
 
 
 def _best(room: dict[int, float], used: float) -> set[int]:
-    """The core with the most room. By chance, so that of two processes on one only one moves."""
+    """The home core, unless it is crowded. Of two processes on one, the less busy moves sooner."""
     roomiest = max(room, key=lambda core: (room[core], random.random()))
     for home in _home & room.keys():
-        if room[roomiest] < room[home] + used + WORTH_MOVING or random.getrandbits(1):
+        is_crowded = 1 - room[home] - used > CROWDED and room[roomiest] > room[home] + WORTH_MOVING
+        if not is_crowded or random.random() < used:
             return _home
     return {roomiest}
 

@@ -36,6 +36,8 @@ class Step:
     closes: str = ""  # The handle of the workspace that it closes.
     item: str = ""  # Among steps side by side: what this one acts on, for people.
     undoes: str = ""  # Of an undo step: the step that it reverses.
+    # Its outcome may share the next commit. The backend then calls `save_steps` in good time.
+    is_saved_later: bool = False
 
 
 class Parallel(NamedTuple):
@@ -220,6 +222,10 @@ class RunSession(Session):
         That page must check who opens it. `is_finished` is asked once the wait is stored, in
         case they were quicker.
         """
+        raise NotImplementedError
+
+    def save_steps(self) -> None:
+        """Commit the outcome of a step that `is_saved_later`, unless that has been done."""
         raise NotImplementedError
 
     def allow_commit(self) -> None:

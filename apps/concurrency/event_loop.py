@@ -22,6 +22,7 @@ from mcpplatform.apps.concurrency.thread_pool import ThreadPool
 from mcpplatform.apps.database import connections
 from mcpplatform.apps.database.budget import share_for_helpers
 from mcpplatform.protocol.errors import unavailable
+from mcpplatform.threads import settle
 
 R = TypeVar("R")
 
@@ -103,11 +104,7 @@ class _Executor(Executor):
     def _do(self, future: Future[R], job: Callable[[], R]) -> None:
         if self._keeps_connection:
             connections.keep_between_jobs()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
+        settle(future, job)
 
 
 class ToolsetThreads(coroutines.SyncThread):

@@ -99,7 +99,8 @@ class Batcher(Generic[T, R]):
         if self._is_essential:
             make_thread_essential()
         while True:
-            affinity.wait(self._serve_batch)  # It mostly waits, and runs no tool's code.
+            affinity.confine()  # It mostly waits, and runs no tool's code.
+            self._serve_batch()
 
     def _serve_batch(self) -> None:
         batch = [self._waiting.get()]

@@ -162,6 +162,11 @@ class Execution(PlatformSession, RunSession):
             self.transaction.begin()
         return self.store
 
+    def save_steps(self) -> None:
+        if self.lease.unsaved:
+            with self.using_database():
+                self.lease.save_steps()
+
     def allow_commit(self) -> None:
         if not self.transaction:
             raise self.refuse("Only an atomic step can commit.")
@@ -232,6 +237,7 @@ class Execution(PlatformSession, RunSession):
         finish_running, self._finish_running = self._finish_running, None
         if finish_running:
             finish_running()
+        self.lease.save_steps()
 
     def end_replay(self) -> None:
         """Allow undo steps from here on. Whatever stopped the replay no longer counts."""

@@ -329,6 +329,7 @@ def _finish(execution: Execution, status: RunStatus, outcome: Outcome, **changes
     result = outcome.result if status == RunStatus.COMPLETED and not is_authors else None
     superseded = _without_copy(entries, result) if result else []
     if any(entry.kind == Kind.APPROVAL and entry.value for entry in entries):
+        lease.save_steps()  # It outlasts an outage, which the next query would not.
         outcome = outcomes.with_notes(outcome, decisions.notes_for_caller(run))
     if confirmation := outcome.confirmation:
         confirmation.status = Confirmation.Status.DISMISSED

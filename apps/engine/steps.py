@@ -172,6 +172,7 @@ class Attempt:
     def __init__(self, execution: Execution, step: Step, entry: Entry, is_body: bool) -> None:
         self._execution, self._lease, self._run = execution, execution.lease, execution.run
         self._step, self._entry, self._is_body = step, entry, is_body
+        self._saves_later = is_body or step.is_saved_later
         self._writes = not execution.spec.read_only and not step.only_looks
         self._may_act = self._writes and step.kind in ("step", "idempotent_step")
         self._had_effect = self._run.took_effect
@@ -195,7 +196,10 @@ class Attempt:
             entry.value = {effects.MAY_HAVE_COMMITTED: True}
         if self._commits_elsewhere or (self._may_act and step.kind == "idempotent_step"):
             intent["took_effect"] = True  # If it is cut short, no doubt is recorded to say so.
-        self._lease.write([entry], **intent)
+        if self._lease.unsaved:
+            intent.setdefault("took_effect", self._run.took_effect)
+        self._lease.write([*self._lease.unsaved, entry], **intent)
+        self._lease.unsaved = []
         connections.drop_if_dead()
         connections.drop_if_surplus()
         timer = self._start_timer()
@@ -330,9 +334,8 @@ class Attempt:
             self._timeout_recorded.wait()
             raise LeaseLost(self._entry.run_id)
         # A child's end is a transaction, which unlike this write is not kept through an outage.
-        if not self._is_body or self._run.parent_id:
-            self._lease.write(self._lease.unsaved, took_effect=execution.run.took_effect)
-            self._lease.unsaved = []
+        if not self._saves_later or self._run.parent_id:
+            self._lease.save_steps()
 
     def _discard_if_interrupted(self) -> None:
         if was_interrupted(self._execution, self._step):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Raw, structs
 
-from mcpplatform.apps.concurrency import event_loop
+from mcpplatform.apps.concurrency import event_loop, thread_pool
 from mcpplatform.apps.runners import manifests
 from mcpplatform.apps.runners.calls import RunnerCall
 from mcpplatform.apps.runners.checks import checked_result, own_kind
@@ -258,6 +258,7 @@ def toolsets_of(
 ) -> list[ServedToolset]:
     runner, toolsets = pool.runner, {}
     for each in (toolset for _, manifest in served for toolset in manifest):
+        thread_pool.of_toolset(each.name).runs_tools = False
         toolsets[each.name] = ServedToolset(
             each.name,
             runner.team,

@@ -15,6 +15,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta
 
+from mcpplatform import affinity
 from mcpplatform.apps.database import connections, encryption
 from mcpplatform.apps.runners.checks import (
     RunnerError,
@@ -37,7 +38,7 @@ from mcpplatform.protocol.errors import ProtocolError
 from mcpplatform.protocol.requests import LogLevel
 from mcpplatform.protocol.wire import Json, JsonObject
 from mcpplatform.runner import messages
-from mcpplatform.runner.connection import ERROR, OK, Disconnected, Frame, Inbox
+from mcpplatform.runner.connection import ERROR, OK, TICK, Disconnected, Frame, Inbox
 from mcpplatform.schemas.shapes import Shape
 from mcpplatform.serialization import exceptions
 from mcpplatform.sessions import EventWait, Parallel, RunSession, Session, StepOutcome
@@ -48,6 +49,9 @@ R = TypeVar("R")
 MAX_SECRETS, MAX_SECRET_BYTES, MAX_FAILURE_BYTES = 1000, 1 << 20, 1 << 20
 # Seconds. A call may take as long as it likes, but not while it holds locks or has no run.
 LOCK_TIMEOUT, SHORT_REQUEST_TIMEOUT = 60.0, 30.0
+# Seconds for which a step's outcome waits to share a commit with the next step or the run's end.
+# A workflow that crashes meanwhile cannot lose it, since its code is in another process.
+SAVE_WITHIN = 0.02
 MAX_FAILURES_KEPT = 1000
 MAX_MODEL_CALLS = 256  # At once, in one call.
 
@@ -68,12 +72,17 @@ class RunnerCall:
         self._model_calls: dict[int, Future[Completion]] = {}
         self._told = (False, False)
         self._is_invocation = False
+        self._save_by: float | None = None
 
     def send(self, op: str, call: messages.Call, shape: type[R] | Any) -> R:
         """It blocks, and this thread serves what the runner asks meanwhile."""
         self._inbox, self._is_invocation = Inbox(self._peer), op == "invoke"
         try:
-            return self._exchange(op, call, shape)
+            value: R = affinity.stay(self._exchange, op, call, shape)
+            return value
+        except BaseException:
+            self._save_step()
+            raise
         finally:
             self._drop_model_calls()
 
@@ -103,8 +112,13 @@ class RunnerCall:
         lost.is_crash = not (how or self._replica.is_draining)
         return lost
 
-    def _tick(self) -> None:
-        """Give up on a request that is overdue, and pass on a cancel."""
+    def _save_step(self) -> None:
+        if self._save_by is not None:
+            self._save_by = None
+            self._run.save_steps()
+
+    def _tick(self) -> float:
+        """Give up on a request that is overdue, pass on a cancel, and say when to look again."""
         if time.monotonic() > self._deadline:
             self._deadline = math.inf
             raise self._lost("did not answer in time")
@@ -115,6 +129,10 @@ class RunnerCall:
             if state[0] and state != self._told:
                 self._told = state
                 self._peer.send("cancel", (self._inbox.first_id, state[1]))
+        if self._save_by is not None and (left := self._save_by - time.monotonic()) > 0:
+            return left
+        self._save_step()
+        return TICK
 
     def _drop_model_calls(self) -> None:
         for future in list(self._model_calls.values()):
@@ -197,6 +215,8 @@ class RunnerCall:
             if frame.op not in _SERVED:
                 raise RunnerError(f"Upgrade the platform, which has no {frame.op[:50]!r}.")
             handler, shape = _SERVED[frame.op]
+            if frame.op != "step":
+                self._save_step()
             value = handler(self, frame.id, decode(frame.body, shape))
             if frame.id and frame.op != "llm":
                 self._peer.send(OK, value, to=frame.id)
@@ -232,13 +252,17 @@ class RunnerCall:
         self.has_begun = self._may_have_run = True
 
     def _step(self, request_id: int, step: messages.Step) -> StepOutcome:
+        checked = checked_step(step, partial(self._work, request_id, None))
+        checked.is_saved_later = True
         try:
-            return self._flow.step(checked_step(step, partial(self._work, request_id, None)))
+            return self._flow.step(checked)
         finally:
             self._may_have_run = False
+            self._save_by = self._save_by or time.monotonic() + SAVE_WITHIN
 
     def _work(self, request_id: int, index: int | None) -> Value:
         self._may_have_run = True
+        self._save_by = None  # The step before has been committed with this one's intent.
         value: Value = self._exchange("work", index, Value, request_id)
         if stop := self._run.stop:
             raise stop

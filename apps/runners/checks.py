@@ -57,7 +57,7 @@ class _Request(Struct):
 
 def decode(body: msgspec.Raw, shape: type[R] | Any) -> R:
     try:
-        found: R = msgspec.json.decode(body, type=shape)
+        found: R = messages.decode(body, shape)
     except (ValueError, RecursionError) as error:
         raise RunnerError(f"The runner sent a message that is not valid: {error}") from None
     return found

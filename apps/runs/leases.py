@@ -88,6 +88,12 @@ class Lease:
             self._flags |= {name: changes[name] for name in _FLAGS if name in changes}
             self._stamp_at = moment + STAMP_INTERVAL
 
+    def save_steps(self) -> None:
+        """Commit the steps that have ended, if any is still unsaved."""
+        if self.unsaved:
+            self.write(self.unsaved, took_effect=self.run.took_effect)
+            self.unsaved = []
+
     def release(self, status: RunStatus, entries: Sequence[Entry] = (), **changes: Any) -> None:
         # A child's parent follows it in the same commit.
         with transitions.locked(self.run.id) if self.run.parent_id else nullcontext():

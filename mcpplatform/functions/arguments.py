@@ -90,6 +90,10 @@ class Parser:
         self._has_ratios = "fraction" in formats
         self._has_numbers = self._has_fractions or "int" in kinds
         self.has_handles = any(SCHEMA_MARK in node for node in nodes)
+        # Validation then runs no code of the author's, and so cannot block.
+        self.is_plain = raw_schema is None and not any(
+            "pattern" in node or any(map(callable, node.values())) for node in nodes
+        )
         # A nested model drops unknown fields by default. Only its author may choose that.
         chosen = any(node.get("extra_fields_behavior") in ("allow", "ignore") for node in nodes)
         self._extra: Any = None if chosen else "forbid"

@@ -231,17 +231,18 @@ class Inbox:
         serve: Callable[[Frame], None],
         *,
         to: int = 0,
-        tick: Callable[[], None] | None = None,
+        tick: Callable[[], float | None] = lambda: None,
     ) -> Frame:
-        """Send a request and return its reply. `serve` may itself call this."""
+        """Send a request and return its reply. `serve` may itself call this.
+
+        `tick` is called before each wait, and says how long that may be.
+        """
         id = self._peer.request(op, body, self._add, to=to)
         self.first_id = self.first_id or id
         try:
             while True:
-                if tick:
-                    tick()
                 try:
-                    frame = affinity.wait(self._frames.get, True, TICK if tick else None)
+                    frame = affinity.wait(self._frames.get, True, tick())
                 except Empty:
                     continue
                 if frame is None or frame.op == "gone" or (frame.is_reply and frame.to != id):

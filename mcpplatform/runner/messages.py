@@ -2,9 +2,10 @@
 
 import asyncio
 import traceback
+from functools import cache
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, json
 
 from mcpplatform.authoring import Caller, Client, errors
 from mcpplatform.authoring.steps import MAX_CONCURRENCY, MAX_ITEMS
@@ -143,6 +144,13 @@ class Failure(Struct):
     traceback: str = ""
     detail: Json = None  # An error's result, a JSON-RPC error, or the place of a misuse.
     origin: int | None = None  # If the platform raised it: which of its failures in this call.
+
+
+_decoder = cache(json.Decoder)
+
+
+def decode(body: Raw, shape: Any) -> Any:
+    return _decoder(shape).decode(body)
 
 
 def failure_of(error: BaseException, *, with_traceback: bool = False) -> Failure:

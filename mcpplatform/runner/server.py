@@ -7,41 +7,36 @@ import math
 import secrets
 import socket
 import ssl
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from http import HTTPStatus
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import msgspec
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.http11 import Request, Response
 
-from mcpplatform import affinity, coroutines
+from mcpplatform import coroutines
 from mcpplatform.authoring import Toolset
-from mcpplatform.authoring.errors import DefinitionError, Halted
+from mcpplatform.authoring.errors import DefinitionError
 from mcpplatform.authoring.steps import MAX_CONCURRENCY
 from mcpplatform.authoring.toolset import Listing, watchers
-from mcpplatform.backend import Arguments, Matcher, Unavailable
+from mcpplatform.backend import Unavailable
 from mcpplatform.functions.backend import FunctionBackend
 from mcpplatform.functions.toolsets import compile_toolset
 from mcpplatform.protocol import wire
 from mcpplatform.runner import connection, messages
 from mcpplatform.runner.connection import ERROR, OK, Frame, Peer
 from mcpplatform.runner.host import Host
-from mcpplatform.runner.session import RunnerSession, as_json
-from mcpplatform.serialization import stored_arguments
-from mcpplatform.serialization.results import bounded
-
-R = TypeVar("R")
+from mcpplatform.runner.jobs import OPERATIONS, HostThreads, Job
+from mcpplatform.runner.session import RunnerSession
 
 THREADS = 64
-MAX_MATCHERS = 1024
+# Up to this size, plain arguments are validated in less time than it takes to wake a thread.
+QUICK_BYTES = 4096
 # Whoever has replayed a handshake can sign no message, and is dropped after this long.
 FIRST_MESSAGE_TIMEOUT = 5.0
 WARNING_INTERVAL = 60.0
@@ -49,23 +44,6 @@ READS_DRAIN = 25.0
 FIRST_TIDY, TIDY_INTERVAL = 600.0, 3600.0
 
 logger = logging.getLogger("mcpplatform.runner")
-_decode_call = msgspec.json.Decoder(messages.Call).decode
-
-
-class Threads:
-    def __init__(self, name: str, size: int, host: Host) -> None:
-        self._executor, self._host = ThreadPoolExecutor(size, name), host
-
-    def submit(self, job: Callable[[], R]) -> "Future[R]":
-        return self._executor.submit(contextvars.Context().run, self._do, job)
-
-    def _do(self, job: Callable[[], R]) -> R:
-        affinity.free()
-        try:
-            with self._host.request():
-                return job()
-        finally:
-            affinity.confine()  # For its wait for the next job.
 
 
 class Runner:
@@ -90,8 +68,11 @@ class Runner:
         self.is_draining = False
         self._warned_at = -math.inf
         # Apart, so that long runs cannot hold up reads and validation.
-        self.reads, self._runs = Threads("read", threads, host), Threads("run", threads, host)
-        self.items = Threads("item", 2 * MAX_CONCURRENCY, host)
+        self.reads, self._runs = (
+            HostThreads("read", threads, host),
+            HostThreads("run", threads, host),
+        )
+        self.items = HostThreads("item", 2 * MAX_CONCURRENCY, host)
         self.tools_loop = _tools_loop()
         self._team = ""
         self._compile()
@@ -140,7 +121,7 @@ class Runner:
 
     def _tidy(self) -> None:
         if not self.is_draining:
-            self.reads.submit(self.host.tidy)
+            self.reads.add(self.host.tidy)
             self.tools_loop.call_later(TIDY_INTERVAL, self._tidy)
 
     # The toolsets.
@@ -255,133 +236,28 @@ class Runner:
             raise Unavailable("It is shutting down.")
         elif frame.op == "describe":
             peer.send(OK, self._describe(wire.decode(frame.body)), to=frame.id)
-        elif frame.op not in _OPERATIONS:
+        elif frame.op not in OPERATIONS:
             raise DefinitionError(f"Upgrade mcpplatform-sdk: {_version()} has no {frame.op}.")
         else:
-            call = _decode_call(frame.body)
+            call: messages.Call = messages.decode(frame.body, messages.Call)
             if (tool := self.tools.get(call.tool)) is None:
                 raise Unavailable("It has another version of the tool.")
             sessions[frame.id] = RunnerSession(self, peer, frame.id, tool.spec, call)
-            self._start(_Job(peer, frame.id, sessions, tool, call, self.host), frame.op)
+            self._start(Job(peer, frame.id, sessions, tool, call, self.host), frame)
 
-    def _start(self, job: "_Job", op: str) -> None:
-        if op == "complete" or (op == "read" and job.tool.signature.is_async):
+    def _start(self, job: Job, frame: Frame) -> None:
+        op = frame.op
+        if op == "validate" and job.tool.parser.is_plain and len(frame.body) <= QUICK_BYTES:
+            job.run(op)
+        elif op == "complete" or (op == "read" and job.tool.signature.is_async):
             self.tools_loop.call_soon_threadsafe(self._spawn, job, op)
         else:
-            (self._runs if op == "invoke" else self.reads).submit(partial(job.run, op))
+            (self._runs if op == "invoke" else self.reads).add(partial(job.run, op))
 
-    def _spawn(self, job: "_Job", op: str) -> None:
+    def _spawn(self, job: Job, op: str) -> None:
         task = self.tools_loop.create_task(job.arun(op), context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-class _Job:
-    """One request of the platform's. Each of `_OPERATIONS` is a method."""
-
-    def __init__(
-        self,
-        peer: Peer,
-        request_id: int,
-        sessions: dict[int, RunnerSession],
-        tool: FunctionBackend,
-        call: messages.Call,
-        host: Host,
-    ) -> None:
-        self._peer, self._id, self._sessions = peer, request_id, sessions
-        self.tool, self._call, self._host = tool, call, host
-        self._session = sessions[request_id]
-
-    def run(self, op: str) -> None:
-        with self._replying():
-            if not self._peer.is_closed:
-                self._peer.send(OK, getattr(self, op)(), to=self._id)
-
-    async def arun(self, op: str) -> None:
-        tool, session = self.tool, self._session
-        with self._replying():
-            if self._call.resolved is not None:
-                self._arguments()
-            async with self._host.arequest():
-                work = tool.read(session) if op == "read" else tool.complete(session, session.given)
-                result = bounded(await session.interruptible(work), writes=False)
-                self._peer.send(OK, result, to=self._id)
-
-    @contextmanager
-    def _replying(self) -> Iterator[None]:
-        with _span(self.tool.spec.name, self._call.trace):
-            try:
-                yield
-            except BaseException as error:
-                self._session.fail(self._id, error)
-            finally:
-                del self._sessions[self._id]
-
-    def validate(self) -> messages.Validated:
-        arguments = self._session.arguments = self.tool.validate(self._call.given)
-        return messages.Validated(
-            arguments.given,
-            arguments.resolved,
-            as_json(arguments.secrets),
-            arguments.workspaces,
-            None if arguments.secrets else self._identity(arguments),
-        )
-
-    def identify(self) -> messages.Identity:
-        return self._identity(self.tool.validate(self._call.given))
-
-    def read(self) -> object:
-        if self._call.resolved is not None:
-            self._arguments()
-        return bounded(self.tool.read_on_thread(self._session), writes=False)
-
-    def confirmation(self) -> object:
-        return self.tool.confirmation(self._arguments(), self._session)
-
-    def approval_message(self) -> object:
-        return self.tool.approval_message(self._arguments(), self._session)
-
-    def needs_approval(self) -> object:
-        return self.tool.needs_approval(self._arguments(), self._session)
-
-    def misfit(self) -> str:
-        return _matcher(self.tool, wire.encode(self._call.conditions)).misfit()
-
-    def matches(self) -> bool:
-        return _matcher(self.tool, wire.encode(self._call.conditions)).matches(self._arguments())
-
-    def result_from(self) -> object:
-        return self.tool.result_from(self._call.given, self._call.name)
-
-    def invoke(self) -> object:
-        tool, session, arguments = self.tool, self._session, self._arguments()
-        if tool.spec.is_workflow:
-            with self._host.workflow(session):
-                return tool.invoke(arguments, session)
-        session.begin()
-        if tool.spec.atomic:
-            return session.invoke_atomically(partial(tool.invoke, arguments, session))
-        return tool.invoke(arguments, session)
-
-    def _arguments(self) -> Arguments:
-        """Exactly as the platform has them, whichever replica validated them for it."""
-        try:
-            arguments = stored_arguments.restore(self.tool, self._call.given, self._call.resolved)
-        except Halted as halt:
-            self._session.stop = halt
-            raise
-        self._session.arguments = arguments
-        return arguments
-
-    def _identity(self, arguments: Arguments) -> messages.Identity:
-        fingerprint = self._session.fingerprint
-        return messages.Identity(arguments.digests(fingerprint), arguments.key(fingerprint))
-
-
-_OPERATIONS = {
-    *("validate", "identify", "read", "invoke", "complete", "result_from"),
-    *("confirmation", "approval_message", "needs_approval", "misfit", "matches"),
-}
 
 
 @cache
@@ -390,24 +266,6 @@ def _tools_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     coroutines.run_on_thread(loop, "tools")
     return loop
-
-
-@lru_cache(maxsize=MAX_MATCHERS)
-def _matcher(tool: FunctionBackend, conditions: bytes) -> Matcher:
-    from mcpplatform.schemas.matchers import LocalMatcher  # Most runners have no policy.
-
-    return LocalMatcher(wire.decode(conditions), tool)
-
-
-def _span(name: str, parent: dict[str, str] | None) -> AbstractContextManager[Any]:
-    """Go on with the platform's trace, in a project that uses OpenTelemetry."""
-    if not (parent and "opentelemetry.trace" in sys.modules):
-        return nullcontext()
-    from opentelemetry import trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    context, tracer = TraceContextTextMapPropagator().extract(parent), trace.get_tracer(__name__)
-    return tracer.start_as_current_span(f"runner {name}", context, trace.SpanKind.SERVER)
 
 
 def _version() -> str:

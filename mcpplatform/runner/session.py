@@ -377,7 +377,8 @@ class RunnerSession(RunSession, DirectCall):
             raise self.stop from None
         if frame.op == ERROR:
             raise self._error(frame)
-        return msgspec.json.decode(frame.body, type=returns)
+        value: R = messages.decode(frame.body, returns)
+        return value
 
     def _error(self, frame: Frame) -> BaseException:
         failure = msgspec.json.decode(frame.body, type=messages.Failure)
