@@ -3,6 +3,7 @@
 from contextlib import suppress
 from copy import copy
 
+from django.db import connection
 from django.db.models import Q
 
 from mcpplatform.apps.approvals import policy_cache
@@ -19,7 +20,22 @@ from mcpplatform.serialization import canonical
 
 # Of the caller's unfinished runs of the tool, and of their latest runs of any.
 MOST_COMPARED = 200
+# Longer arguments are not compared until their run has been loaded.
+SHORT_LENGTH = 4096
 
+_RECENT = f"""
+    SELECT id, substr(coalesce(given, arguments), 1, {SHORT_LENGTH}), sealed <> ''
+    FROM {Run._meta.db_table} WHERE id IN (
+        SELECT id FROM (
+            SELECT id FROM {Run._meta.db_table} WHERE user_id = %s
+            ORDER BY id DESC LIMIT {MOST_COMPARED}
+        ) AS latest UNION SELECT id FROM (
+            SELECT id FROM {Run._meta.db_table}
+            WHERE user_id = %s AND finished_at IS NULL AND name = %s
+            ORDER BY id DESC LIMIT {MOST_COMPARED}
+        ) AS unfinished
+    ) AND name = %s AND client_id = %s AND team = %s AND method = %s
+"""
 _NOT_TEXT = ("integer", "number", "boolean", "object", "array")
 
 
@@ -69,15 +85,29 @@ def _join(call: Call, earlier: Run) -> IdempotencyKey | None:
 
 def _with_arguments(call: Call, readings: list[JsonObject], of_version: Q) -> Run | None:
     """The caller's latest run of this tool whose arguments are one of these."""
-    caller, spec = call.caller, call.spec
-    own = Run.objects.filter(user_id=caller.user_id).order_by("-id")
-    ids = own.values_list("id", flat=True)
-    latest = {*ids[:MOST_COMPARED], *ids.filter(finished_at=None, name=call.name)[:MOST_COMPARED]}
-    alike = own.filter(pk__in=latest, client_id=caller.client_id, team=spec.team)
-    alike = alike.filter(of_version, method=spec.method, name=call.name)
+    if not (ids := _candidates(call, readings)):
+        return None
+    alike = Run.objects.filter(of_version, pk__in=ids).order_by("-id")
     wanted = set(map(canonical.digest, readings))
-    for run in alike.defer("result", "error").iterator(chunk_size=20):
+    for run in alike.only("arguments", "given", "sealed").iterator(chunk_size=20):
         with suppress(encryption.Undecryptable):  # One such run must not fail every new call.
             if canonical.digest(run.load_arguments()[0]) in wanted:
-                return run
+                return Run.objects.defer("result", "error").filter(pk=run.id).first()
     return None
+
+
+def _candidates(call: Call, readings: list[JsonObject]) -> list[str]:
+    """The runs that may have these arguments.
+
+    Every call of a runner that is away asks this. Building a query and models for each would slow
+    other teams' calls.
+    """
+    caller, spec = call.caller, call.spec
+    about = [caller.user_id] * 2 + [call.name, call.name, caller.client_id, spec.team, spec.method]
+    with connection.cursor() as cursor:
+        cursor.execute(_RECENT, about)
+        return [
+            run_id
+            for run_id, text, is_sealed in cursor.fetchall()
+            if is_sealed or len(text) == SHORT_LENGTH or wire.decode_exact(text) in readings
+        ]

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import select
 import socket
 import threading
 import time
@@ -31,6 +32,7 @@ FAULTS = ("kill", "segfault", "SIGSTOP", "hang", "spin")
 # To the failing team, answered or not, so that a quiet round has the same load as the others.
 CALLS_A_SECOND = 100
 STRIKE_AFTER = 0.3  # Seconds into a round, when both teams have calls in progress.
+LATEST_ANSWER = 0.3  # Seconds, from a runner that is well.
 
 _operands = itertools.count(1)
 
@@ -89,7 +91,7 @@ class _Teams:
                 if wrong := sum(not _is_right(link, total) for link, total in sent):
                     raise InvalidRun(f"{wrong} of {len(sent)} calls failed before any fault.")
                 return measured
-            self._require_struck(fault)
+            self._require_struck(fault, sent[-1][0])
         self._recover()
         return measured
 
@@ -131,11 +133,12 @@ class _Teams:
         elif fault != QUIET:
             self._fault_file.write_text(fault)
 
-    def _require_struck(self, fault: str) -> None:
+    def _require_struck(self, fault: str, last_call: socket.socket) -> None:
         if fault in ("kill", "segfault"):
             is_struck = not self._replica.running
         else:
-            is_struck = self._replica.running and self.count_runs("sick", "running", "queued") > 0
+            is_answered = select.select([last_call], [], [], LATEST_ANSWER)[0]
+            is_struck = self._replica.running and not is_answered
         if not is_struck:
             raise InvalidRun(f"The fault had no effect on its runner:\n{self._replica.log[-2000:]}")
 
