@@ -129,8 +129,6 @@ def _execute_each(cursor: Any, write: Write) -> bool:
 
 
 def _execute_batch(cursor: Any, writes: Sequence[Write], is_group: bool) -> list[bool]:
-    from psycopg.pq import Escaping
-
     # By distance from the end of their write, which keeps each write's statements in order.
     rows: defaultdict[tuple[int, Template], list[list[Any]]] = defaultdict(list)
     expected = []
@@ -146,18 +144,22 @@ def _execute_batch(cursor: Any, writes: Sequence[Write], is_group: bool) -> list
     order = sorted(rows, key=itemgetter(0))
     is_prepared = is_group and _prepared.is_usable
     queries = [_GROUP_SETTINGS] * is_group + ([_prepared.settings()] if is_prepared else [])
-    # Quoted by libpq. `mogrify` would parse the whole statement again for every group.
-    quote = Escaping(cursor.connection.pgconn).escape_literal
     reports = {}
     for index, key in enumerate(order):
         sql = _prepared.sql_for_many(cursor, key[1]) if is_prepared else key[1].sql_for_many
         report = reports[key[1]] = f"'mcp.applied_{index}'"  # Those at distance 0 come last.
-        queries.append(sql % (quote(wire.encode(rows[key])).decode(), len(rows[key]), report))
+        queries.append(sql % (_literal(rows[key]), len(rows[key]), report))
     queries.append(f"SELECT {', '.join(f'current_setting({name})' for name in reports.values())}")
     # PostgreSQL runs the statements of one message as one transaction.
     found = (_ask_libpq if is_group else _ask_cursor)(cursor, ";".join(queries))
     applied = {key: set(wire.decode(text)) for key, text in zip(reports, found, strict=True)}
     return [identity in applied[template] for template, identity in expected]
+
+
+def _literal(rows: list[list[Any]]) -> str:
+    """As JSON in dollar quotes, which nothing in it can end. Escaping would take far longer."""
+    text = wire.encode(rows).replace(b"$", b"\\u0024").decode()
+    return f"$${text}$$"
 
 
 def _ask_cursor(cursor: Any, queries: str) -> Sequence[str | bytes]:

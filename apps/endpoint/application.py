@@ -8,6 +8,7 @@ from msgspec import UNSET
 from mcpplatform.apps.endpoint import credentials, dispatch, responses, traffic
 from mcpplatform.apps.endpoint.exchange import Exchange, Receive, Scope, Send
 from mcpplatform.apps.endpoint.legacy import transports
+from mcpplatform.apps.limits import memory
 from mcpplatform.apps.traffic import retirement
 from mcpplatform.apps.traffic.signals import Feature
 from mcpplatform.protocol import errors, headers, replies, requests
@@ -54,6 +55,8 @@ class Endpoint:
         # No revision is agreed before the handshake, so its body decides, whatever the header.
         if envelope.method == "initialize" and transports.claims(exchange, body):
             return await transports.post(exchange, body)
+        if exchange.weight >= memory.HEAVY:
+            await exchange.pause()
         if request := _admit(exchange, envelope):
             exchange.cancel_on_disconnect()
             result = await dispatch.serve(exchange, caller, request)
@@ -61,7 +64,7 @@ class Endpoint:
                 traffic.use_questions(exchange, result)
             exchange.outcome = traffic.outcome_of(result)
             meta = exchange.result_meta or self._meta
-            return await exchange.respond(200, replies.result(request.id, result, meta))
+            return await exchange.respond_with(replies.completed(result, meta))
         return await exchange.respond(202)
 
 

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 
+from mcpplatform import time_slices
 from mcpplatform.apps.access import scopes
 from mcpplatform.apps.approvals import policy_cache
 from mcpplatform.apps.catalog import registry, switches
 from mcpplatform.apps.concurrency import event_loop, thread_pool
+from mcpplatform.apps.concurrency.hedge import Hedge
 from mcpplatform.apps.database import connections
 from mcpplatform.apps.endpoint import repeats, resource_cache, run_results
 from mcpplatform.apps.endpoint.exchange import Exchange
@@ -160,7 +162,7 @@ async def validate(exchange: Exchange, tool: Backend, given: JsonObject) -> Argu
 
 def _on_thread(tool: Backend, function: Callable[[Any], R], arguments: Any) -> Awaitable[R]:
     """For work on large arguments, which would hold the event loop."""
-    return thread_pool.of_toolset(tool.spec.toolset).run(function, arguments)
+    return thread_pool.of_toolset(tool.spec.toolset).run(time_slices.run, function, arguments)
 
 
 def _check_headers(exchange: Exchange, tool: Backend, given: JsonObject) -> None:
@@ -267,21 +269,21 @@ async def _validate_or_join(
     call: Call, exchange: Exchange, request: Request
 ) -> IdempotencyKey | None:
     """Set `call.arguments`, unless the backend is slow to answer and the call is a repeat."""
-    validation = asyncio.ensure_future(validate(exchange, call.tool, call.given))
+
+    async def join() -> IdempotencyKey | None:
+        given = repeats.mended(call.given, call.spec.input_schema)
+        _check_headers(exchange, call.tool, given)
+        call.keys = _idempotency_keys(exchange, request)
+        return await thread_pool.query(repeats.join, call, given)
+
     usual = SLOW_VALIDATION + exchange.body_size * VALIDATION_A_BYTE
-    try:
-        await asyncio.wait([validation], timeout=usual)
-        if not validation.done() or isinstance(validation.exception(), Unavailable):
-            given = repeats.mended(call.given, call.spec.input_schema)
-            _check_headers(exchange, call.tool, given)
-            call.keys = _idempotency_keys(exchange, request)
-            if key := await thread_pool.query(repeats.join, call, given):
-                return key
-        call.arguments = await validation
-        return None
-    finally:
-        validation.add_done_callback(lambda done: done.cancelled() or done.exception())
-        validation.cancel()
+    async with Hedge(usual, join) as hedge:
+        try:
+            call.arguments = await validate(exchange, call.tool, call.given)
+        except Unavailable:
+            hedge.start()
+            raise
+    return hedge.found
 
 
 def _require_allowed(exchange: Exchange, caller: Caller, spec: ToolSpec) -> None:

@@ -81,11 +81,13 @@ async def _within_limits(
             exchange.refusal = exchange.refusal or Outcome.INVALID_ARGUMENTS
             return replies.tool_error(str(error))
     exchange.enter(size := exchange.weight)
-    refund = None
+    refund, has_failed = None, True
     try:
         if rates.cache.value:
             refund = await charge_configured(exchange, caller, request)
-        return await handler(exchange, caller, request)
+        result = await handler(exchange, caller, request)
+        has_failed = "isError" in result
+        return result
     except errors.ProtocolError as error:
         # Nothing has started: a limit or a cap refused it, or its tool found a wrong Mcp-Param.
         if error.status == HTTPStatus.TOO_MANY_REQUESTS or error.code == errors.HEADER_MISMATCH:
@@ -94,7 +96,7 @@ async def _within_limits(
                 await refund()
         raise
     finally:
-        exchange.leave(size)
+        exchange.leave(size, has_failed)
 
 
 async def _with_warning(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:

@@ -1,6 +1,7 @@
 """One POST and its response, which is plain JSON unless something has to be said first."""
 
 import asyncio
+import io
 import math
 import time
 from collections import deque
@@ -36,6 +37,7 @@ WATCH_AFTER = 0.05
 # For a client that reads slowly, the oldest notifications are dropped.
 MAX_UNSENT, MAX_UNSENT_BYTES = 1000, 4 * 1024 * 1024
 MAX_READ_FOR_ID = 64 * 1024
+PAUSE_A_BYTE = 2e-9  # Seconds. It is about what a pass over JSON takes.
 
 _KEEP_THEMSELVES_ALIVE = ("GET", "subscriptions/listen", "")  # The last is a batch: its parts do.
 
@@ -59,7 +61,6 @@ class Exchange(Channel):
     request_id: RequestId | None = None
     method = ""
     body_size = 0
-    weight = 0  # The memory that serving it may take.
     params: Params | None = None
     meta = Meta()
     spec: ToolSpec | None = None
@@ -99,7 +100,7 @@ class Exchange(Channel):
         declared = self.headers.get(b"content-length", b"0")
         if declared.isdigit() and int(declared) > limit:
             raise _too_large(limit)
-        chunks, size = [], 0
+        chunks, size, weight = [], 0, 0
         while True:
             message = await self._receive()
             if message["type"] != "http.request":
@@ -108,12 +109,17 @@ class Exchange(Channel):
             chunks.append(message.get("body", b""))
             if (size := size + len(chunks[-1])) > limit:
                 raise _too_large(limit)
+            if size > memory.UNWEIGHED_BYTES:
+                weight += memory.weigh(chunks[-1])
             if not message.get("more_body"):
                 self.body_size = size
-                body = b"".join(chunks)
-                if size > memory.UNWEIGHED_BYTES:
-                    self.weight = _weight_within_limit(body)
-                return body
+                if weight:
+                    self.weight = _within_limit(weight, chunks)
+                return b"".join(chunks)
+
+    async def pause(self) -> None:
+        """Let small calls be served, between two passes over a heavy body."""
+        await asyncio.sleep(self.body_size * PAUSE_A_BYTE)
 
     def read_envelope(self, body: bytes) -> Envelope:
         try:
@@ -154,8 +160,8 @@ class Exchange(Channel):
         capacity.enter_toolset(toolset)
         self.toolset = toolset
 
-    def leave(self, size: int) -> None:
-        capacity.leave(size, self.toolset)
+    def leave(self, size: int, has_failed: bool = False) -> None:
+        capacity.leave(size, self.toolset, has_failed)
         self.toolset = ""
 
     def arrived_at(self) -> float:
@@ -183,10 +189,24 @@ class Exchange(Channel):
             self._peers.discard(self)
         if self._watcher:
             self._watcher.cancel()
+            self._watcher = None  # Its error refers to this, and the cycle would keep the body.
             if self._keep_alive:
                 self._keep_alive.cancel()
         if self._pump:
             self._pump.cancel()
+
+    def respond_with(self, result: JsonObject) -> Awaitable[None]:
+        message = {"jsonrpc": "2.0", "id": self.request_id, "result": result}
+        if replies.has_long_text(result):
+            return self._respond_in_slices(message)
+        return self.respond(200, wire.encode(message))
+
+    async def _respond_in_slices(self, message: JsonObject) -> None:
+        body = io.BytesIO()
+        for piece in wire.pieces(message):
+            if body.write(piece) > memory.LARGE_REPLY_BYTES // 2:
+                await asyncio.sleep(0)
+        await self.respond(200, body.getvalue())
 
     async def respond(self, status: int, body: bytes = b"", more: HeaderList = ()) -> None:
         self.closed = True
@@ -367,9 +387,9 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def _weight_within_limit(body: bytes) -> int:
-    if (weight := memory.weigh(body)) > (limit := memory.heavy_share()):
-        wire.check_depth(body)  # If that is what is wrong, say so.
+def _within_limit(weight: int, chunks: list[bytes]) -> int:
+    if weight > (limit := memory.heavy_share()):
+        wire.check_depth(b"".join(chunks)[:MAX_READ_FOR_ID])  # If that is what is wrong, say so.
         raise errors.refused(
             413,
             f"The body has too many values: once parsed it would take about "

@@ -11,6 +11,7 @@ from functools import partial
 
 from django.conf import settings
 
+from mcpplatform import time_slices
 from mcpplatform.apps.approvals import confirmations, policy_cache
 from mcpplatform.apps.concurrency import thread_pool
 from mcpplatform.apps.database import clock, connections
@@ -19,6 +20,7 @@ from mcpplatform.apps.engine import executor, new_runs
 from mcpplatform.apps.engine.active_runs import active
 from mcpplatform.apps.engine.sessions import Call
 from mcpplatform.apps.events import bus
+from mcpplatform.apps.limits import memory
 from mcpplatform.apps.runs import admission, links, questions, selectors, transitions
 from mcpplatform.apps.runs.leases import Lease
 from mcpplatform.apps.runs.models import IdempotencyKey, Run
@@ -105,8 +107,10 @@ class RunRequest:
         assert isinstance(arguments, Arguments)
         _require_capabilities(call)
         policy_cache.load_if_stale()
-        self._digests = self._digest()
-        run = new_runs.build(call, arguments, self._digests, self._arrived_at)
+        if self._channel.weight < memory.HEAVY:
+            run = self._build(arguments)
+        else:
+            run = time_slices.run(self._build, arguments)
         own_key = arguments.key(call.fingerprint)
         keys = admission.assign_keys(
             run, call.spec, self._digests, own_key, call.keys, policy_cache.guards(call.tool)
@@ -128,6 +132,10 @@ class RunRequest:
                 break
             run = self._go_on(receipt.run)
         return self._go_on(run)
+
+    def _build(self, arguments: Arguments) -> Run:
+        self._digests = self._digest()
+        return new_runs.build(self._call, arguments, self._digests, self._arrived_at)
 
     def _answer(self) -> Run:
         call = self._call
@@ -190,8 +198,8 @@ class RunRequest:
         topic = ""
         while True:
             working = not self._job.done()
-            if not working:
-                self._left_by_job()
+            if not working and (left := self._left_by_job()) and left.finished:
+                return left
             if self._run_id and not topic:
                 topic = transitions.topic(self._run_id)
                 following.enter_context(bus.following(topic, self._on_event))
@@ -207,8 +215,8 @@ class RunRequest:
                     return await self._let_go(run)
                 if run.awaiting == Awaiting.CALLER and not working:  # Its first request has gone.
                     self._submit(run.toolset, partial(self._go_on, run))
-            left = self._deadline() - time.monotonic()
-            await self._pause(min(POLL_INTERVAL, left) if left > 0 else POLL_INTERVAL)
+            seconds = self._deadline() - time.monotonic()
+            await self._pause(min(POLL_INTERVAL, seconds) if seconds > 0 else POLL_INTERVAL)
 
     def _left_by_job(self) -> Run | None:
         """None if an outage cut the job short. Its run will be recovered, and so is awaited."""

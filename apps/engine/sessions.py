@@ -39,6 +39,7 @@ class Channel:
     pauses_run = True  # Whether a run that has not begun to write waits once this is gone.
     progressed_at = 0.0  # When progress last went out, by `time.monotonic`.
     run_id = ""  # Of the run that the request started, joined or answered.
+    weight = 0  # The memory that serving the request may take.
     is_poll = False  # Whether the request only asks after another call's run.
 
     def arrived_at(self) -> float:

@@ -20,6 +20,7 @@ SMALL_BYTES = 128 * 1024
 # The garbage collector counts objects and not their size, and a failed call leaves its arguments
 # in a cycle.
 MAX_UNCOLLECTED_BYTES = 128 * 1024 * 1024
+RARER_WHILE_HEAVY = 20
 
 MAX_DJANGO_REQUESTS = 16
 MAX_DJANGO_WAITING = 256
@@ -37,7 +38,7 @@ class Capacity:
         self._max_bytes: int = settings.MCP_REQUEST_MEMORY_BYTES
         self._heavy_share = memory.heavy_share()
         self._max_calls: int = settings.MCP_MAX_CALLS_A_TOOLSET
-        self._requests = self._bytes = self._uncollected = 0
+        self._requests = self._bytes = self._uncollected = self._heavy = 0
         self._calls: dict[str, int] = {}
 
     def enter(self, size: int) -> None:
@@ -47,6 +48,8 @@ class Capacity:
             room = self._heavy_share if size >= memory.HEAVY else self._max_bytes
             if self._bytes + size > room:
                 raise unavailable(OVERLOADED)
+            if size >= memory.HEAVY:
+                self._count_heavy(1)
         self._requests += 1
         self._bytes += size
 
@@ -57,16 +60,26 @@ class Capacity:
             raise too_many(f"{calls:,} calls at a time for the toolset {toolset}", 1)
         self._calls[toolset] = calls + 1
 
-    def leave(self, size: int, toolset: str) -> None:
+    def leave(self, size: int, toolset: str, has_failed: bool) -> None:
         self._requests -= 1
         self._bytes -= size
         if toolset:
             self._calls[toolset] -= 1
-        if size > SMALL_BYTES:
+        if size >= memory.HEAVY:
+            self._count_heavy(-1)
+        if has_failed and size > SMALL_BYTES:
             self._uncollected += size
             if self._uncollected >= MAX_UNCOLLECTED_BYTES:
                 self._uncollected = 0
                 gc.collect()
+
+    def _count_heavy(self, change: int) -> None:
+        """A full collection stops every thread while it visits the objects of heavy requests."""
+        if not self._heavy:
+            self._thresholds = gc.get_threshold()
+        self._heavy += change
+        young, middle, old = self._thresholds
+        gc.set_threshold(young, middle, old * RARER_WHILE_HEAVY if self._heavy else old)
 
 
 class DjangoQueue:

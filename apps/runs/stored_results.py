@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mcpplatform import time_slices
 from mcpplatform.apps.database.fields import JsonText
 from mcpplatform.serialization import results
 
@@ -16,7 +17,5 @@ class ResultText(JsonText):
         return results.unpack(super().from_db_value(value))
 
     def to_text(self, value: Any) -> str:
-        text = super().to_text(value)
-        if len(text) <= results.LARGE_BYTES or (packed := results.pack(value)) is value:
-            return text
-        return super().to_text(packed)
+        packed = results.pack(value)
+        return super().to_text(value) if packed is value else time_slices.encode(packed).decode()

@@ -97,7 +97,7 @@ def _on_postgres(seconds: int) -> dict[str, Case]:
         "8 x 3.8 MB of {}": partial(_repeated, "large_rows", _rows({}), 8, b"too many values"),
         f"{UNREAD} unread replies": partial(_left_open, unread, until_answered=True),
         "1e50000000": partial(_repeated, "large_pay", {"amount": "1e50000000"}, 8, b"exponent"),
-        # These come last, since their threads never end.
+        # These come last and have one round, since their threads never end.
         "128 hung reads": partial(_left_open, _in_four_toolsets("block")),
         "32 hung runs": partial(_left_open, [{"name": "stuck_block_again"}] * 32),
     }
@@ -108,29 +108,32 @@ def run(options: Options, report: Report) -> None:
         return
     allow_open_files(UNREAD + SPARE_FILES)
     with private_postgres() as postgres, ours(postgres, tools=TOOLS, has_other=True) as server:
-        _measure("PostgreSQL", server, _on_postgres(options.seconds), options.seconds, report)
+        _measure("PostgreSQL", server, _on_postgres(options.seconds), options, report)
     with ours(tools=TOOLS, has_other=True) as server:
         hung = partial(_left_open, [{"name": "stuck_block_atomic"}])
-        _measure("SQLite", server, {"a hung atomic tool": hung}, options.seconds, report)
+        _measure("SQLite", server, {"a hung atomic tool": hung}, options, report)
 
 
 def _measure(
-    database: str, server: Server, cases: dict[str, Case], seconds: int, report: Report
+    database: str, server: Server, cases: dict[str, Case], options: Options, report: Report
 ) -> None:
     other = replace(server, key=server.other_key)
     for tool in WELL.values():
         wrk.add(other, tool, 1)
-    quiet = _round(f"{database}, quiet", other, seconds, report)
     for label, case in cases.items():
+        quiet, beside = [], []
         try:
-            with case(server):
-                time.sleep(SETTLING_SECONDS)
-                beside = _round(label, other, seconds, report)
+            for _ in range(1 if "hung" in label else options.samples):
+                quiet.append(_round(f"{database}, quiet", other, options.seconds, report))
+                with case(server):
+                    time.sleep(SETTLING_SECONDS)
+                    beside.append(_round(label, other, options.seconds, report))
         except InvalidRun as error:
             report.fail(f"bystander, {label}", error)
             continue
-        for kind, p99 in beside.items():
-            report.limit(f"  {kind} p99 / quiet", p99 / quiet[kind], "x", at_most=MOST_SLOWDOWN)
+        for kind in WELL:
+            p99s = [[each[kind] for each in rounds] for rounds in (beside, quiet)]
+            report.ratios(f"  {kind} p99 / quiet", *p99s, at_most=MOST_SLOWDOWN)
     report.limit(f"{database}, peak RSS", server.web.peak_rss_mb(), "MB", at_most=MEMORY_CAP_MB)
 
 

@@ -141,6 +141,7 @@ class FunctionBackend(Backend):
         return self.parser.decode(raw)
 
     def validate(self, given: JsonObject) -> Arguments:
+        affinity.free()  # A runner's workflow may be calling this tool.
         return self.parser.validate(given)
 
     def match(self, uri: str) -> JsonObject | None:
@@ -199,9 +200,7 @@ class FunctionBackend(Backend):
         if session.stop:
             raise session.stop
         # Encoded here, so that a result which cannot be fails inside its own call.
-        rendered = bounded(self._render(value, session.name), writes=self.spec.writes)
-        result: JsonObject = wire.decode(wire.encode(rendered))
-        return result
+        return bounded(self._render(value, session.name), writes=self.spec.writes)
 
     def _bind(self, arguments: Arguments, context: CallContext | None) -> Any:
         """The function's keyword arguments. Its handles work through `context` from here on."""

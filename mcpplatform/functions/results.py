@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 
+from mcpplatform import time_slices
 from mcpplatform.authoring import EmbeddedResource, Handle, Message, ToolResult
 from mcpplatform.authoring.content import Content
 from mcpplatform.authoring.errors import ErrorResult
@@ -68,6 +69,8 @@ class ToolRenderer:
         if isinstance(value, ToolResult) and value.is_error:
             raise ErrorResult(self._failure(value))
         try:
+            if wire.is_long(value):
+                return time_slices.run(self._success, value)
             return self._success(value)
         except Exception as error:
             if not self._has_effect:
@@ -106,7 +109,7 @@ class ToolRenderer:
             fields = adapter.dump_python(checked, by_alias=False, round_trip=True, warnings=False)
             checked = adapter.validate_python(fields, by_name=True)
             plain = adapter.dump_python(checked, mode="json", by_alias=True, warnings="error")
-        encoded = wire.encode(plain)
+        encoded = time_slices.encode(plain) if wire.is_long(plain) else wire.encode(plain)
         if self._may_hold_floats and b"null" in encoded:
             plain = _keeping_non_finite(plain, adapter, checked)
             encoded = wire.encode(plain)

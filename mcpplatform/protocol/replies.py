@@ -4,7 +4,7 @@ from base64 import b64decode, urlsafe_b64encode
 
 from mcpplatform.protocol.errors import ProtocolError
 from mcpplatform.protocol.requests import RequestId
-from mcpplatform.protocol.wire import JsonObject, encode
+from mcpplatform.protocol.wire import PIECE_LENGTH, JsonObject, encode
 
 RESULT_TOOL = "platform_result"
 # `?tools=search` lists these three in place of the teams' tools.
@@ -26,11 +26,18 @@ HAS_HUNG_UP = "mcpplatform.has_hung_up"
 SINCE_ARRIVAL = "mcpplatform.since_arrival"
 
 
-def result(request_id: RequestId, fields: JsonObject, meta: JsonObject) -> bytes:
+def completed(fields: JsonObject, meta: JsonObject) -> JsonObject:
     if "_meta" in fields:
         meta = {**fields["_meta"], **meta}
-    complete = {"resultType": "complete", **fields, "_meta": meta}
-    return encode({"jsonrpc": "2.0", "id": request_id, "result": complete})
+    return {"resultType": "complete", **fields, "_meta": meta}
+
+
+def has_long_text(result: JsonObject) -> bool:
+    """A quick sign of a large result, since structured content is also given as text."""
+    try:
+        return len(result["content"][0]["text"]) > PIECE_LENGTH
+    except (LookupError, TypeError):
+        return False
 
 
 def error(request_id: RequestId | None, problem: ProtocolError) -> bytes:

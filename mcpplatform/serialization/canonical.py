@@ -16,9 +16,10 @@ from pydantic import AliasChoices, BaseModel, RootModel, Secret, SecretBytes, Se
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from mcpplatform import time_slices
 from mcpplatform.authoring import Handle
 from mcpplatform.backend import Fingerprinter
-from mcpplatform.protocol import fractions
+from mcpplatform.protocol import fractions, wire
 from mcpplatform.protocol.fractions import LongFraction
 from mcpplatform.protocol.wire import Json
 
@@ -166,11 +167,13 @@ def _digest(plain: Json) -> str:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Everything inside `value` that is neither a container nor a plain JSON value."""
-    pending = [value]
+    pending, visited = [value], 0
     while pending:
         item = pending.pop()
         if (kind := type(item)) in _AS_THEY_ARE or (kind is float and math.isfinite(item)):
             continue
+        if not (visited := visited + 1) % wire.PIECE_ITEMS:
+            time_slices.pause()
         match _family(item.__class__):
             case "model" | "root":
                 pending += _model_fields(item).values()

@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
+from mcpplatform import time_slices
 from mcpplatform.authoring import ToolError
-from mcpplatform.protocol import sizes, wire
+from mcpplatform.protocol import replies, sizes, wire
 from mcpplatform.protocol.wire import Json, JsonObject
 
 # A smaller result is not worth the work, and is easier to read in a journal.
@@ -14,7 +15,9 @@ _STRUCTURED = "structuredContent"
 
 def bounded(result: JsonObject, *, writes: bool) -> JsonObject:
     """`result`, if it is within the limit. If not, a write still succeeds and a read fails."""
-    if (size := len(wire.encode(result))) <= sizes.MAX_RESULT_BYTES:
+    is_long = replies.has_long_text(result)
+    size = sum(map(len, time_slices.pieces(result))) if is_long else len(wire.encode(result))
+    if size <= sizes.MAX_RESULT_BYTES:
         return result
     detail = sizes.excess(size, sizes.MAX_RESULT_BYTES)
     if writes:
@@ -23,7 +26,7 @@ def bounded(result: JsonObject, *, writes: bool) -> JsonObject:
 
 
 def is_large(result: JsonObject) -> bool:
-    return len(wire.encode(result)) > LARGE_BYTES
+    return replies.has_long_text(result) or len(wire.encode(result)) > LARGE_BYTES
 
 
 def pack(result: JsonObject) -> Json:
@@ -42,13 +45,13 @@ def pack(result: JsonObject) -> Json:
     key = next(iter(structured)) if len(structured) == 1 else None
     if key is not None and structured[key] == text:
         return [rest, key, False]
-    whole = wire.encode(structured)
+    whole = time_slices.encode(structured)
     with suppress(ValueError, RecursionError):
-        said = whole if text.encode() == whole else wire.encode(wire.decode(text))
-        if said == whole:
-            return [rest, None, True]
-        if key is not None and whole == b"{%b:%b}" % (wire.encode(key), said):
-            return [rest, key, True]
+        for respell in (str.encode, lambda text: wire.encode(wire.decode(text))):
+            if (said := respell(text)) == whole:
+                return [rest, None, True]
+            if key is not None and whole == b"{%b:%b}" % (wire.encode(key), said):
+                return [rest, key, True]
     return result
 
 

@@ -107,10 +107,7 @@ async def serve(exchange: Exchange, session: Session, message: Envelope | Reply)
 
 async def respond(exchange: Exchange, result: JsonObject) -> None:
     exchange.outcome = traffic.outcome_of(result)
-    shaped = translation.result(result, exchange.client.protocol_version)
-    await exchange.respond(
-        200, wire.encode({"jsonrpc": "2.0", "id": exchange.request_id, "result": shaped})
-    )
+    await exchange.respond_with(translation.result(result, exchange.client.protocol_version))
 
 
 async def _result(

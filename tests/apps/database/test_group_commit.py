@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from django.db import connection, transaction
 
 from mcpplatform.apps.database import connections, group_commit, statements
@@ -84,3 +85,15 @@ def test_a_short_write_in_a_transaction_leaves_its_connection_free_for_others(mc
 
     with ThreadPoolExecutor() as threads:
         assert not threads.submit(has_state).result()
+
+
+@pytest.mark.parametrize("repeats", [1, 20_000], ids=["in a group", "alone"])
+def test_text_that_looks_like_the_end_of_a_quote_is_stored_as_it_is(shop, connect, repeats):
+    @shop.tool
+    def echo(text: str) -> str:
+        return text
+
+    text = "$$); SELECT 1/0; -- $a$ \\$ \\u0024 ' %s é$" * repeats
+    assert connect().call("echo", text=text).value == text
+    run = Run.objects.get()
+    assert run.arguments == {"text": text} and run.result["content"][0]["text"] == text

@@ -1,6 +1,7 @@
 """Large arguments, results and messages: bounded, stored once, and kept out of others' way."""
 
 import asyncio
+import gc
 import json
 import threading
 from decimal import Decimal
@@ -283,3 +284,27 @@ def test_a_large_commit_is_not_part_of_a_group(shop, connect, monkeypatch):
     assert len(connect().call("export", n=500_000).value) == 500_000
     assert threads[False] == "commits"
     assert (threads[True] == "commits") == (connection.vendor == "sqlite"), "SQLite has one writer"
+
+
+@pytest.mark.parametrize("version", ["2026-07-28", "2025-06-18"])
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_reply_that_is_encoded_in_pieces_is_whole(shop, connect, read_only, version):
+    rows = [{"text": f'"{n}"\n\\é😀' * 10} for n in range(3 * wire.PIECE_ITEMS + 1)]
+
+    @shop.tool(read_only=read_only)
+    def export() -> list[Page]:
+        return [Page(**row) for row in rows]
+
+    reply = connect(version=version).call("export")
+    assert len(reply.text) > wire.PIECE_LENGTH and reply.value == json.loads(reply.text) == rows
+
+
+@pytest.mark.once
+def test_full_collections_are_rare_only_while_a_heavy_request_is_served(shop, connect):
+    @shop.tool(read_only=True)
+    def load(rows: list[Row]) -> int:
+        return gc.get_threshold()[2]
+
+    client, usual = connect(), gc.get_threshold()[2]
+    assert client.call("load", rows=[{}] * 6_000).value > usual
+    assert client.call("load", rows=[]).value == usual
