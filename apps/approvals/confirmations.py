@@ -46,7 +46,12 @@ def no_sign_in_note(username: str) -> str:
 
 def remedy(run: Run) -> str:
     """What to add when a client is refused because it cannot show the run's open questions."""
-    return no_sign_in_note(run.lacks_sign_in) if run.lacks_sign_in else ""
+    notes = [no_sign_in_note(run.lacks_sign_in)] if run.lacks_sign_in else []
+    if run.took_effect:
+        notes.append(f"Some of the call's steps are done, and it waits as run {run.id}.")
+    if notes:
+        notes.append("Once that is put right, send the very same request again.")
+    return " ".join(notes)
 
 
 def move_to_console(run: Run) -> Run:

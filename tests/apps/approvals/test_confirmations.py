@@ -140,6 +140,7 @@ def test_a_confirmation_found_mid_run_also_tells_how_to_get_a_login(office, vers
     run = Run.objects.get()
     assert run.awaiting == "input"
     assert "mcpplatform user add teammate --password-stdin" in reply.text
+    assert f"steps are done, and it waits as run {run.id}" in reply.text
     office.people["teammate"].password = "a$stored$hash"
     office.people["teammate"].save()
     client.send(Request("tasks/get", {"taskId": run.id})) if supports else client.call("prune")
