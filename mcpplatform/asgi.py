@@ -19,7 +19,7 @@ from django.conf import settings
 from mcpplatform.apps.access import proxies
 from mcpplatform.apps.concurrency import event_loop
 from mcpplatform.apps.database import encryption
-from mcpplatform.apps.endpoint import hub, probes
+from mcpplatform.apps.endpoint import bodies, hub, probes
 from mcpplatform.apps.endpoint.application import Endpoint
 from mcpplatform.apps.endpoint.event_receiver import EventReceiver
 from mcpplatform.apps.endpoint.exchange import Exchange, Receive, Scope, Send
@@ -76,7 +76,7 @@ async def _site(scope: Scope, receive: Receive, send: Send) -> None:
         return
     exchange = Exchange(scope, receive, send)
     try:
-        body = await exchange.read_body(settings.MCP_MAX_BODY_BYTES)
+        body = await bodies.read(exchange, settings.MCP_MAX_BODY_BYTES)
         async with capacity.django_queue(scope["path"]).slot():
             await _hand_to_django(scope, body, receive, send)
     except ProtocolError as error:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from django.conf import settings
 from msgspec import UNSET
 
-from mcpplatform.apps.endpoint import credentials, dispatch, responses, traffic
+from mcpplatform.apps.endpoint import bodies, credentials, dispatch, responses, traffic
 from mcpplatform.apps.endpoint.exchange import Exchange, Receive, Scope, Send
 from mcpplatform.apps.endpoint.legacy import transports
 from mcpplatform.apps.limits import memory
@@ -47,7 +47,7 @@ class Endpoint:
         if verb != "POST":
             exchange.method = verb
             return await _OLD_VERBS[verb](exchange)
-        body = await exchange.read_body(self._max_body)
+        body = await bodies.read(exchange, self._max_body)
         is_latest = exchange.headers.get(b"mcp-protocol-version") == _LATEST
         if not is_latest and transports.claims(exchange, body):
             return await transports.post(exchange, body)
@@ -56,7 +56,7 @@ class Endpoint:
         if envelope.method == "initialize" and transports.claims(exchange, body):
             return await transports.post(exchange, body)
         if exchange.weight >= memory.HEAVY:
-            await exchange.pause()
+            await bodies.pause(exchange)
         if request := _admit(exchange, envelope):
             exchange.cancel_on_disconnect()
             result = await dispatch.serve(exchange, caller, request)

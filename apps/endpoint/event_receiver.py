@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from mcpplatform.apps.concurrency import thread_pool
 from mcpplatform.apps.database import connections
-from mcpplatform.apps.endpoint import event_bodies
+from mcpplatform.apps.endpoint import bodies, event_bodies
 from mcpplatform.apps.endpoint.exchange import Exchange, Receive, Scope, Send
 from mcpplatform.apps.events import bus
 from mcpplatform.apps.limits.capacity import OVERLOADED
@@ -86,7 +86,7 @@ class EventReceiver:
         if mailbox is None:
             self._posts.pop(token, None)  # Or made-up addresses would fill the memory.
             raise refused(404, _UNKNOWN)
-        body = await exchange.read_body(mailboxes.MAX_BYTES)
+        body = await bodies.read(exchange, mailboxes.MAX_BYTES)
         receipt = await thread_pool.query(_deliver, mailbox, body, exchange, pool=self._pool)
         if receipt.is_awaited:
             # The event is stored, so the sender is owed a 2xx whatever happens from here on.

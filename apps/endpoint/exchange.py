@@ -22,7 +22,7 @@ from mcpplatform.apps.runs.delivery import Delivery
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.authoring import Caller, Client
 from mcpplatform.backend import ToolSpec
-from mcpplatform.protocol import errors, headers, replies, requests, sizes, wire
+from mcpplatform.protocol import errors, headers, replies, requests, wire
 from mcpplatform.protocol.requests import SEVERITY, Envelope, LogLevel, Meta, Params, RequestId
 from mcpplatform.protocol.wire import Json, JsonObject
 
@@ -36,8 +36,6 @@ HeaderList: TypeAlias = Sequence[tuple[bytes, bytes]]
 WATCH_AFTER = 0.05
 # For a client that reads slowly, the oldest notifications are dropped.
 MAX_UNSENT, MAX_UNSENT_BYTES = 1000, 4 * 1024 * 1024
-MAX_READ_FOR_ID = 64 * 1024
-PAUSE_A_BYTE = 2e-9  # Seconds. It is about what a pass over JSON takes.
 
 _KEEP_THEMSELVES_ALIVE = ("GET", "subscriptions/listen", "")  # The last is a batch: its parts do.
 
@@ -92,34 +90,9 @@ class Exchange(Channel):
         self.began = time.monotonic()
         self.scope = scope
         self.headers = headers.collect(scope["headers"])
-        self._receive = receive
+        self.receive = receive
         self._send = send
         self._loop = asyncio.get_running_loop()
-
-    async def read_body(self, limit: int) -> bytes:
-        declared = self.headers.get(b"content-length", b"0")
-        if declared.isdigit() and int(declared) > limit:
-            raise _too_large(limit)
-        chunks, size, weight = [], 0, 0
-        while True:
-            message = await self._receive()
-            if message["type"] != "http.request":
-                self.gone = True
-                raise errors.refused(400, "The body was cut short.")
-            chunks.append(message.get("body", b""))
-            if (size := size + len(chunks[-1])) > limit:
-                raise _too_large(limit)
-            if size > memory.UNWEIGHED_BYTES:
-                weight += memory.weigh(chunks[-1])
-            if not message.get("more_body"):
-                self.body_size = size
-                if weight:
-                    self.weight = _within_limit(weight, chunks)
-                return b"".join(chunks)
-
-    async def pause(self) -> None:
-        """Let small calls be served, between two passes over a heavy body."""
-        await asyncio.sleep(self.body_size * PAUSE_A_BYTE)
 
     def read_envelope(self, body: bytes) -> Envelope:
         try:
@@ -136,11 +109,6 @@ class Exchange(Channel):
                 400, f"{errors.quote(self.method)} is a request, so it needs an id."
             )
         return envelope
-
-    async def read_id(self) -> None:
-        """Take the id from a small unread body, since some clients drop an error without it."""
-        with suppress(errors.ProtocolError):
-            self.request_id = requests.salvage_id(await self.read_body(MAX_READ_FOR_ID))
 
     def cancel_on_disconnect(self) -> None:
         """From here on, a client that hangs up cancels the task that is serving it."""
@@ -241,6 +209,7 @@ class Exchange(Channel):
             raise self._too_many_unread()
         try:
             if is_event := self.streaming or not self.accepts(b"application/json"):
+                deliveries = delivery.in_event(deliveries, body)
                 await self.send_raw(b"event: message\ndata: ")
             elif len(body) <= memory.PIECE_BYTES and self._answer_at_once(body):
                 await self.scope["state"][replies.UNTIL_READ]()
@@ -358,7 +327,7 @@ class Exchange(Channel):
         self._keep_alive = self._loop.call_later(settings.MCP_SSE_KEEP_ALIVE.total_seconds(), send)
 
     async def _until_disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
+        while (await self.receive())["type"] != "http.disconnect":
             pass
         self.abandon()
 
@@ -385,18 +354,3 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
-
-
-def _within_limit(weight: int, chunks: list[bytes]) -> int:
-    if weight > (limit := memory.heavy_share()):
-        wire.check_depth(b"".join(chunks)[:MAX_READ_FOR_ID])  # If that is what is wrong, say so.
-        raise errors.refused(
-            413,
-            f"The body has too many values: once parsed it would take about "
-            f"{sizes.excess(weight, limit)}. Send them in several calls.",
-        )
-    return weight
-
-
-def _too_large(limit: int) -> errors.ProtocolError:
-    return errors.refused(413, f"The body is over the limit of {limit:,} bytes.")

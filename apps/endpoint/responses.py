@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from mcpplatform.apps.access.scopes import InsufficientScope
 from mcpplatform.apps.database import connections
-from mcpplatform.apps.endpoint import call_records, credentials, traffic
+from mcpplatform.apps.endpoint import bodies, call_records, credentials, traffic
 from mcpplatform.apps.endpoint.exchange import Exchange, HeaderList
 from mcpplatform.apps.runs import faults
 from mcpplatform.protocol import errors, replies
@@ -58,15 +58,16 @@ async def answer_once(exchange: Exchange, work: Awaitable[None]) -> None:
 
 
 async def _find_id(exchange: Exchange, problem: ProtocolError) -> None:
-    """Read the id of a request that was refused ahead of its body, if that is small and prompt.
+    """Read the id of a request that was refused ahead of its body, if that is prompt.
 
     Some clients drop an error that has no id, or show their own words in place of it.
     """
-    is_read = exchange.body_size or problem.status == 413 or problem.code == errors.PARSE_ERROR
-    if exchange.scope["method"] == "POST" and not is_read:
+    is_read = exchange.body_size or exchange.gone or problem.code == errors.PARSE_ERROR
+    is_held_back = problem.status == 413 and b"expect" in exchange.headers
+    if exchange.scope["method"] == "POST" and not (is_read or is_held_back):
         with suppress(TimeoutError):
             async with asyncio.timeout(ID_TIMEOUT):
-                await exchange.read_id()
+                await bodies.read_id(exchange)
 
 
 def _as_protocol_error(error: Exception, exchange: Exchange) -> ProtocolError:

@@ -4,7 +4,7 @@ A stream lives on the event loop, and holds neither a thread nor a database conn
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 
 from django.conf import settings
@@ -100,16 +100,16 @@ class Stream:
             self._listener.end()
 
     async def send(
-        self, method: str, params: JsonObject, deliveries: Iterable[Delivery] = ()
+        self, method: str, params: JsonObject, deliveries: Sequence[Delivery] = ()
     ) -> None:
         message = replies.notification(f"notifications/{method}", params | self._meta)
         await self.write(message, deliveries)
 
-    async def write(self, message: bytes | None, deliveries: Iterable[Delivery] = ()) -> None:
+    async def write(self, message: bytes | None, deliveries: Sequence[Delivery] = ()) -> None:
         self._spoke_at = time.monotonic()
         await self._exchange.send_event(message)
         if deliveries and not self._exchange.has_hung_up():
-            delivery.record(deliveries)
+            delivery.record(delivery.in_event(deliveries, message))
 
     def _look_at_tasks(self) -> None:
         for task_id in self._listener.task_ids:

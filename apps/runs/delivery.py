@@ -4,13 +4,16 @@ It is recorded only after the reply has been written to an open connection. Reco
 result would be quicker, but a crash in between would then let the retry run again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from mcpplatform.apps.database import clock, group_commit, statements
 from mcpplatform.apps.runs.models import Run
 from mcpplatform.protocol.versions import CALL_TOOL
+
+# The official Python client drops an event of over 1 MiB, and reports that the call failed.
+MAX_EVENT_BYTES = 1_000_000
 
 
 class Delivery(NamedTuple):
@@ -23,6 +26,11 @@ def of(run: Run) -> list[Delivery]:
     """What to record once a reply that tells how `run` stands has been written."""
     is_first = run.finished and run.delivered_at is None and run.method == CALL_TOOL
     return [Delivery(run.id, str(run.status), clock.timestamp())] if is_first else []
+
+
+def in_event(deliveries: Sequence[Delivery], message: bytes | None) -> Sequence[Delivery]:
+    """Those that still count if their `message` goes as an event on a stream."""
+    return deliveries if len(message or b"") <= MAX_EVENT_BYTES else ()
 
 
 def record(deliveries: Iterable[Delivery]) -> None:

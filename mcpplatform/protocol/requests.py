@@ -1,5 +1,6 @@
 """Bytes to a checked request."""
 
+import re
 from typing import Any, Literal, TypeAlias, get_args
 
 import msgspec
@@ -9,6 +10,10 @@ from mcpplatform.protocol import errors, wire
 from mcpplatform.protocol.client import Client
 from mcpplatform.protocol.errors import ProtocolError
 from mcpplatform.protocol.wire import JsonObject
+
+_LEADING_ID = re.compile(
+    rb'\s*\{(?:\s*"(?:jsonrpc|method)"\s*:\s*"[^"\\]*"\s*,){0,2}\s*"id"\s*:\s*(\d+|"[^"\\]*")\s*,'
+)
 
 RequestId: TypeAlias = int | str
 LogLevel: TypeAlias = Literal[
@@ -108,9 +113,10 @@ def read_envelope(body: bytes) -> Envelope:
 
 
 def salvage_id(body: bytes) -> RequestId | None:
-    """The id of a message that is otherwise wrong, so that its error can still be matched."""
+    """The id of a message that is otherwise wrong or is cut off, so that its error is matched."""
     try:
-        found: Any = wire.decode(_decode_fields(body)["id"])
+        leading = _LEADING_ID.match(body)
+        found: Any = wire.decode(leading[1] if leading else _decode_fields(body)["id"])
     except (KeyError, ValueError, RecursionError):
         return None
     return found if type(found) in (int, str) else None

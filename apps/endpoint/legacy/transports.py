@@ -13,7 +13,7 @@ from msgspec import UNSET, Raw
 
 from mcpplatform.apps.concurrency import thread_pool
 from mcpplatform.apps.database import clock
-from mcpplatform.apps.endpoint import credentials, responses, traffic
+from mcpplatform.apps.endpoint import bodies, credentials, responses, traffic
 from mcpplatform.apps.endpoint.exchange import Exchange, HeaderList, Receive, Scope, Send
 from mcpplatform.apps.endpoint.legacy import messages, sessions, translation
 from mcpplatform.apps.endpoint.legacy.sessions import Session, SessionStream
@@ -246,7 +246,7 @@ async def _resumed_token(exchange: Exchange) -> bytes | None:
 
 async def _post_sse(exchange: Exchange, session: Session) -> None:
     exchange.client = session.client
-    message = messages.read(exchange, await exchange.read_body(settings.MCP_MAX_BODY_BYTES))
+    message = messages.read(exchange, await bodies.read(exchange, settings.MCP_MAX_BODY_BYTES))
     is_handshake = isinstance(message, Envelope) and message.method == "initialize"
     if not is_handshake:
         traffic.enforce(exchange, Feature.HTTP_SSE)

@@ -14,10 +14,11 @@ FLOOD = 30_000_000  # More than the sockets buffer.
 
 
 async def echo(scope, receive, send):
+    from mcpplatform.apps.endpoint import bodies
     from mcpplatform.apps.endpoint.exchange import Exchange
 
     exchange = Exchange(scope, receive, send)
-    body = await exchange.read_body(10**8)
+    body = await bodies.read(exchange, 10**8)
     if body == b"slow":
         await asyncio.sleep(3 * KEEP_ALIVE)
     await exchange.respond(200, b"x" * FLOOD if body == b"flood" else body)

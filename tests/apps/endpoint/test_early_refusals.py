@@ -10,7 +10,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
-from mcpplatform.apps.endpoint.exchange import MAX_READ_FOR_ID
+from mcpplatform.apps.endpoint.bodies import HEAD_BYTES
 
 pytestmark = pytest.mark.once
 
@@ -51,10 +51,12 @@ def test_an_early_refusal_has_the_requests_id(connection, path, headers, status)
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
-def test_a_strangers_large_body_is_not_parsed(connection, is_chunked):
-    body = json.dumps(PING).encode() + b" " * MAX_READ_FOR_ID
+@pytest.mark.parametrize("is_id_first", [False, True])
+def test_only_the_start_of_a_strangers_large_body_is_looked_at(connection, is_chunked, is_id_first):
+    params = {"params": {"id": 1, "text": "x" * HEAD_BYTES}}
+    body = json.dumps(PING | params if is_id_first else params | PING).encode()
     connection.request("POST", "/mcp", iter([body]) if is_chunked else body, WRONG_KEY)
-    assert refusal(connection) == (401, None)
+    assert refusal(connection) == (401, 7 if is_id_first else None)
 
 
 def test_a_stranger_whose_body_never_ends_is_refused_all_the_same(connection):
