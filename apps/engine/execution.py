@@ -164,7 +164,7 @@ class Execution(PlatformSession, RunSession):
 
     def save_steps(self) -> None:
         if self.lease.unsaved:
-            with self.using_database():
+            with self.doing_own_work(), self.using_database():
                 self.lease.save_steps()
 
     def allow_commit(self) -> None:
@@ -248,13 +248,13 @@ class Execution(PlatformSession, RunSession):
         self.stop, self._only_replays = None, False
 
     @contextmanager
-    def while_released(self) -> Iterator[None]:
+    def doing_own_work(self) -> Iterator[None]:
         """Mark the engine's own work on a workflow's thread, so that it is no stray effect."""
-        self.busy_with = "a wait"
+        before, self.busy_with = self.busy_with, self.busy_with or "a wait"
         try:
             yield
         finally:
-            self.busy_with = None
+            self.busy_with = before
 
     def go_on_from(self, position: int, stored: list[Entry]) -> None:
         """Resume at `position`, once the same thread has claimed the run again after a wait."""

@@ -92,7 +92,7 @@ def _stay(execution: Execution, news: threading.Event, position: int) -> bool:
     lease.give_up()
     if left.awaiting == Awaiting.TIMER and left.due_at and left.due_at > clock.now() + LONGEST_STAY:
         return False
-    with suppress(*connections.DATABASE_AWAY), execution.while_released():
+    with suppress(*connections.DATABASE_AWAY), execution.doing_own_work():
         run = _end_of_wait(execution, news)
         if run and _may_go_on(execution, run) and leases.claim_again(lease, run):
             newer = Entry.objects.filter(run=run, position__gte=position)

@@ -118,7 +118,7 @@ class RunnerCall:
             self._run.save_steps()
 
     def _tick(self) -> float:
-        """Give up on a request that is overdue, pass on a cancel, and say when to look again."""
+        """End an overdue request, pass on a cancel, save a step, and say when to look again."""
         if time.monotonic() > self._deadline:
             self._deadline = math.inf
             raise self._lost("did not answer in time")

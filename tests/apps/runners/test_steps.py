@@ -1,5 +1,8 @@
 """A step's outcome may share the next commit, and is never left unsaved for long."""
 
+from django.db import OperationalError
+
+from mcpplatform.apps.database import group_commit
 from mcpplatform.apps.runs.models import Entry
 from tests.apps.runners.test_deploys import outcome
 from tests.support.services import wait_until
@@ -34,3 +37,27 @@ def test_a_runner_that_dies_right_after_a_step_neither_repeats_it_nor_doubts_it(
     reply = flight.result()
     assert (outcome(agent, reply) if reply.pending else reply).value == "shipped"
     assert runner.effects == ["pay", "ship"]
+
+
+def test_a_step_whose_group_commit_fails_is_saved_alone(runner, agent, monkeypatch):
+    runner.start("""
+        shop = Toolset("shop")
+
+        @shop.tool
+        def order(flow: Workflow) -> None:
+            flow.step("pay", note, "pay")
+            flow.on_failure("refund", note, "refund")
+            raise ToolError("Sold out.")
+    """)
+    execute, refused = group_commit._execute, []
+
+    def refuse_once(writes, *, is_group=False):
+        rows = [statement.values for write in writes for statement in write]
+        if is_group and not refused and any("pay" in row and "done" in row for row in rows):
+            refused.append(rows)
+            raise OperationalError("database is locked")
+        return execute(writes, is_group=is_group)
+
+    monkeypatch.setattr(group_commit, "_execute", refuse_once)
+    assert "Sold out." in agent.call("shop_order").text
+    assert refused and runner.effects == ["pay", "refund"]
