@@ -70,7 +70,10 @@ class ThreadPool(Threads[_Job]):
         connections.assign_thread(self._toolset)
         _pools[thread_id := threading.get_ident()] = self
         try:
-            super()._work() if self.runs_tools else affinity.stay(super()._work)
+            if self.runs_tools:
+                super()._work()
+            else:
+                affinity.stay(super()._work)
         finally:
             del _pools[thread_id]
             connections.drop()

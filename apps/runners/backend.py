@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Raw, structs
 
+from mcpplatform.apps.catalog import registry
 from mcpplatform.apps.concurrency import event_loop, thread_pool
 from mcpplatform.apps.runners import manifests
 from mcpplatform.apps.runners.calls import RunnerCall
@@ -258,7 +259,7 @@ def toolsets_of(
 ) -> list[ServedToolset]:
     runner, toolsets = pool.runner, {}
     for each in (toolset for _, manifest in served for toolset in manifest):
-        thread_pool.of_toolset(each.name).runs_tools = False
+        thread_pool.of_toolset(each.name).runs_tools = each.name in registry.current().hosted
         toolsets[each.name] = ServedToolset(
             each.name,
             runner.team,
