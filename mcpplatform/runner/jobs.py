@@ -38,18 +38,21 @@ class HostThreads(threads.Threads[Callable[[], object]]):
     def submit(self, job: Callable[[], R]) -> "Future[R]":
         """`add`, for a job whose outcome is wanted."""
         future: Future[R] = Future()
-        self.add(partial(threads.settle, future, job))
+        super().add(partial(threads.settle, future, partial(self._as_request, job)))
         return future
+
+    def add(self, job: Callable[[], object]) -> None:
+        super().add(partial(self._as_request, job))
 
     def _do(self, job: Callable[[], object]) -> None:
         try:
-            contextvars.Context().run(self._as_request, job)
+            contextvars.Context().run(job)
         except BaseException:
             logger.exception("A %s job failed.", self.name)
 
-    def _as_request(self, job: Callable[[], object]) -> None:
+    def _as_request(self, job: Callable[[], R]) -> R:
         with self._host.request():
-            job()
+            return job()
 
 
 class Job:
