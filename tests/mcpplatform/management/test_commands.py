@@ -8,6 +8,8 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -210,3 +212,12 @@ def test_the_deployment_check_names_the_address_as_the_cause_of_insecure_setting
         done = plain.run("check", "--deploy", "--fail-level", "WARNING", check=False)
     assert done.returncode == 1 and cause in done.stderr
     assert "set MCP_PUBLIC_URL to its https://" in done.stderr and "security.W" not in done.stderr
+
+
+def test_an_idle_connection_is_closed_after_the_time_that_is_set(deployment):
+    server = deployment.serve(env={"MCP_KEEP_ALIVE_SECONDS": "1"})
+    with closing(HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
+        connection.request("GET", "/healthz")
+        assert connection.getresponse().read()
+        assert connection.sock.recv(1) == b""
+    server.stop()
