@@ -16,10 +16,12 @@ from mcpplatform.protocol.wire import Json
 
 R = TypeVar("R")
 
-# Seconds.
-SLICE, LONGEST_PAUSE, LEAST_COMPANY = 0.001, 0.02, 0.0002
-# Whoever has the turn may hang in an author's validator.
-TURN_TIMEOUT = 2.0
+SLICE, LONGEST_PAUSE = 0.001, 0.02  # Seconds.
+# Seconds of CPU time that other threads have used in a slice, if they have work too.
+LEAST_COMPANY = 0.0002
+# Seconds. Whoever has the turn may hang in an author's validator, so work waits for it no longer
+# than it would take itself.
+WAIT_AN_OBJECT, LONGEST_WAIT = 2e-5, 2.0
 
 
 class _Slice(threading.local):
@@ -34,11 +36,11 @@ class _Slice(threading.local):
 _slice, _turn = _Slice(), threading.RLock()
 
 
-def run(function: Callable[..., R], *args: Any) -> R:
-    """Call what builds many objects, off the event loop. It pauses at each garbage collection.
+def run(objects: int, function: Callable[..., R], *args: Any) -> R:
+    """Call what builds about so many objects. Off the event loop, each collection is a pause.
 
-    On Python 3.11 those also come inside a library's call. One such function runs at a time, since
-    another would fill the pauses.
+    On Python 3.11 the garbage collector also runs inside a library's call. Such functions take
+    turns, since one would fill the pauses of another.
     """
     if _is_on_loop():
         return function(*args)
@@ -48,7 +50,7 @@ def run(function: Callable[..., R], *args: Any) -> R:
         if threading.get_ident() == thread:
             pause()
 
-    has_turn = _turn.acquire(timeout=TURN_TIMEOUT)
+    has_turn = _turn.acquire(timeout=min(objects * WAIT_AN_OBJECT, LONGEST_WAIT))
     _slice.begin()
     gc.callbacks.append(on_collection)
     try:
@@ -60,25 +62,30 @@ def run(function: Callable[..., R], *args: Any) -> R:
             _turn.release()
 
 
-def pause() -> None:
-    """Sleep for as long as this thread has just worked, if other threads have work too."""
-    if (worked := time.thread_time() - _slice.own) < SLICE:
-        return
-    has_company = time.process_time() - _slice.whole - worked > LEAST_COMPANY
-    _slice.begin()  # So what they do in this pause counts for the next.
-    if has_company and not _is_on_loop():
-        time.sleep(min(worked, LONGEST_PAUSE))
+def pause(*, is_first: bool = False) -> None:
+    """Sleep for as long as this thread has just worked, if other threads have work too.
+
+    The first of a series only begins a slice, since what came before may be other calls' work.
+    """
+    if is_first:
+        _slice.begin()
+    elif (worked := time.thread_time() - _slice.own) >= SLICE:
+        has_company = time.process_time() - _slice.whole - worked > LEAST_COMPANY
+        _slice.begin()  # So what they do in this pause counts for the next.
+        if has_company and not _is_on_loop():
+            time.sleep(min(worked, LONGEST_PAUSE))
 
 
 def encode(value: Json) -> bytes:
-    """`wire.encode`, for a value that is known to be large."""
+    """`wire.encode`, for a value that may well be large."""
     return b"".join(pieces(value))
 
 
 def pieces(value: Json) -> Iterator[bytes]:
-    for piece in wire.pieces(value):
+    """`wire.pieces`, with pauses between them."""
+    for index, piece in enumerate(wire.pieces(value)):
+        pause(is_first=not index)
         yield piece
-        pause()
 
 
 def _is_on_loop() -> bool:

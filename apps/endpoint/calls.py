@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -71,7 +72,7 @@ async def call_tool(exchange: Exchange, caller: Caller, request: Request) -> Jso
         if exchange.weight < memory.LARGE:
             given = tool.decode(request.params.arguments)
         else:
-            given = await _on_thread(tool, tool.decode, request.params.arguments)
+            given = await _on_thread(exchange, tool, tool.decode, request.params.arguments)
         return await _serve(Call(tool, name, caller, request.client, exchange, given), request)
     except ToolError as error:
         is_invalid = isinstance(error, InvalidArguments)
@@ -153,16 +154,20 @@ async def complete(exchange: Exchange, caller: Caller, request: Request) -> Json
 async def validate(exchange: Exchange, tool: Backend, given: JsonObject) -> Arguments:
     try:
         if exchange.weight >= memory.LARGE and not tool.is_remote:
-            return await _on_thread(tool, tool.validate, given)
+            return await _on_thread(exchange, tool, tool.validate, given)
         return await tool.avalidate(given)
     finally:
         # After validation has opened any strings of JSON, and ahead of its own complaints.
         _check_headers(exchange, tool, given)
 
 
-def _on_thread(tool: Backend, function: Callable[[Any], R], arguments: Any) -> Awaitable[R]:
+def _on_thread(
+    exchange: Exchange, tool: Backend, function: Callable[[Any], R], arguments: Any
+) -> Awaitable[R]:
     """For work on large arguments, which would hold the event loop."""
-    return thread_pool.of_toolset(tool.spec.toolset).run(time_slices.run, function, arguments)
+    pool = thread_pool.of_toolset(tool.spec.toolset)
+    objects = exchange.weight // memory.OBJECT_WEIGHT
+    return pool.run(time_slices.run, objects, function, arguments)
 
 
 def _check_headers(exchange: Exchange, tool: Backend, given: JsonObject) -> None:
@@ -227,7 +232,7 @@ async def _answer(call: Call, request: Request) -> JsonObject:
             call.arguments = await validate(exchange, tool, call.given)
         elif key := await _validate_or_join(call, exchange, request):
             return await RunRequest(call, Digests(key.run.digest, key.run.digest)).repeat(key)
-    if spec.direct and not (call.arguments and await _is_stopped(tool, call.arguments, is_large)):
+    if spec.direct and not (call.arguments and await _is_stopped(exchange, tool, call.arguments)):
         try:
             return await (resource_cache.read(call, _read) if spec.cache else _read(call))
         except NeedsRun:
@@ -237,9 +242,11 @@ async def _answer(call: Call, request: Request) -> JsonObject:
     return await RunRequest(call, call.arguments).call()
 
 
-async def _is_stopped(tool: Backend, arguments: Arguments, is_large: bool) -> bool:
-    if is_large and policy_cache.guards(tool):
-        return await _on_thread(tool, lambda each: any(policy_cache.binding(tool, each)), arguments)
+async def _is_stopped(exchange: Exchange, tool: Backend, arguments: Arguments) -> bool:
+    if exchange.weight >= memory.LARGE and not tool.is_remote and policy_cache.guards(tool):
+        return bool(
+            await _on_thread(exchange, tool, partial(policy_cache.binding, tool), arguments)
+        )
     return await policy_cache.stops(tool, arguments)
 
 

@@ -81,12 +81,12 @@ async def _within_limits(
             exchange.refusal = exchange.refusal or Outcome.INVALID_ARGUMENTS
             return replies.tool_error(str(error))
     exchange.enter(size := exchange.weight)
-    refund, has_failed = None, True
+    refund, is_complete = None, False
     try:
         if rates.cache.value:
             refund = await charge_configured(exchange, caller, request)
         result = await handler(exchange, caller, request)
-        has_failed = "isError" in result
+        is_complete = "content" in result and "isError" not in result
         return result
     except errors.ProtocolError as error:
         # Nothing has started: a limit or a cap refused it, or its tool found a wrong Mcp-Param.
@@ -96,7 +96,7 @@ async def _within_limits(
                 await refund()
         raise
     finally:
-        exchange.leave(size, has_failed)
+        exchange.leave(size, is_complete)
 
 
 async def _with_warning(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:

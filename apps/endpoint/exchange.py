@@ -128,8 +128,8 @@ class Exchange(Channel):
         capacity.enter_toolset(toolset)
         self.toolset = toolset
 
-    def leave(self, size: int, has_failed: bool = False) -> None:
-        capacity.leave(size, self.toolset, has_failed)
+    def leave(self, size: int, is_complete: bool) -> None:
+        capacity.leave(size, self.toolset, is_complete)
         self.toolset = ""
 
     def arrived_at(self) -> float:

@@ -107,10 +107,10 @@ class RunRequest:
         assert isinstance(arguments, Arguments)
         _require_capabilities(call)
         policy_cache.load_if_stale()
-        if self._channel.weight < memory.HEAVY:
+        if (weight := self._channel.weight) < memory.HEAVY:
             run = self._build(arguments)
         else:
-            run = time_slices.run(self._build, arguments)
+            run = time_slices.run(weight // memory.OBJECT_WEIGHT, self._build, arguments)
         own_key = arguments.key(call.fingerprint)
         keys = admission.assign_keys(
             run, call.spec, self._digests, own_key, call.keys, policy_cache.guards(call.tool)

@@ -28,7 +28,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 async def get(exchange: Exchange, caller: Caller, request: Request) -> JsonObject:
     run = await thread_pool.query(load, caller, _task_id(request))
-    if run.questions:
+    if run.questions:  # Its user may have been given a sign-in since.
         run = await thread_pool.query(confirmations.move_to_console, run)
     exchange.deliver(run)
     return detail(run, request.client)

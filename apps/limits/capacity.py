@@ -17,9 +17,10 @@ R = TypeVar("R")
 OVERLOADED = "The server is overloaded, so nothing was done."
 # Requests up to this weight are bounded by their number, so large ones cannot crowd them out.
 SMALL_BYTES = 128 * 1024
-# The garbage collector counts objects and not their size, and a failed call leaves its arguments
-# in a cycle.
+# The garbage collector counts objects and not their size, and a call that fails or is put to wait
+# leaves its arguments in a cycle.
 MAX_UNCOLLECTED_BYTES = 128 * 1024 * 1024
+# A full collection stops every thread while it visits the objects of heavy requests.
 RARER_WHILE_HEAVY = 20
 
 MAX_DJANGO_REQUESTS = 16
@@ -40,6 +41,7 @@ class Capacity:
         self._max_calls: int = settings.MCP_MAX_CALLS_A_TOOLSET
         self._requests = self._bytes = self._uncollected = self._heavy = 0
         self._calls: dict[str, int] = {}
+        self._thresholds = gc.get_threshold()
 
     def enter(self, size: int) -> None:
         if self._requests >= self._max_requests:
@@ -60,21 +62,21 @@ class Capacity:
             raise too_many(f"{calls:,} calls at a time for the toolset {toolset}", 1)
         self._calls[toolset] = calls + 1
 
-    def leave(self, size: int, toolset: str, has_failed: bool) -> None:
+    def leave(self, size: int, toolset: str, is_complete: bool) -> None:
         self._requests -= 1
         self._bytes -= size
         if toolset:
             self._calls[toolset] -= 1
         if size >= memory.HEAVY:
             self._count_heavy(-1)
-        if has_failed and size > SMALL_BYTES:
+        if size > SMALL_BYTES and not is_complete:
             self._uncollected += size
             if self._uncollected >= MAX_UNCOLLECTED_BYTES:
                 self._uncollected = 0
                 gc.collect()
 
     def _count_heavy(self, change: int) -> None:
-        """A full collection stops every thread while it visits the objects of heavy requests."""
+        """Count a heavy request in or out. While there are any, full collections are rarer."""
         if not self._heavy:
             self._thresholds = gc.get_threshold()
         self._heavy += change

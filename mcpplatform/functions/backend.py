@@ -199,7 +199,7 @@ class FunctionBackend(Backend):
             front.require_all_awaited()
         if session.stop:
             raise session.stop
-        # Encoded here, so that a result which cannot be fails inside its own call.
+        # Measured here, so that a result which cannot be encoded fails inside its own call.
         return bounded(self._render(value, session.name), writes=self.spec.writes)
 
     def _bind(self, arguments: Arguments, context: CallContext | None) -> Any:

@@ -69,8 +69,8 @@ class ToolRenderer:
         if isinstance(value, ToolResult) and value.is_error:
             raise ErrorResult(self._failure(value))
         try:
-            if wire.is_long(value):
-                return time_slices.run(self._success, value)
+            if isinstance(value, list) and wire.is_long(value):
+                return time_slices.run(len(value), self._success, value)
             return self._success(value)
         except Exception as error:
             if not self._has_effect:

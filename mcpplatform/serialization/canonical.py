@@ -173,7 +173,7 @@ def leaves(value: Any) -> Iterator[Any]:
         if (kind := type(item)) in _AS_THEY_ARE or (kind is float and math.isfinite(item)):
             continue
         if not (visited := visited + 1) % wire.PIECE_ITEMS:
-            time_slices.pause()
+            time_slices.pause(is_first=visited == wire.PIECE_ITEMS)
         match _family(item.__class__):
             case "model" | "root":
                 pending += _model_fields(item).values()

@@ -47,7 +47,7 @@ def pack(result: JsonObject) -> Json:
         return [rest, key, False]
     whole = time_slices.encode(structured)
     with suppress(ValueError, RecursionError):
-        for respell in (str.encode, lambda text: wire.encode(wire.decode(text))):
+        for respell in (str.encode, lambda text: wire.encode(wire.decode_exact(text))):
             if (said := respell(text)) == whole:
                 return [rest, None, True]
             if key is not None and whole == b"{%b:%b}" % (wire.encode(key), said):
@@ -60,5 +60,5 @@ def unpack(stored: Json) -> Json:
         return stored
     rest, key, is_json = stored
     text = rest["content"][0]["text"]
-    value = wire.decode(text) if is_json else text
+    value = wire.decode_exact(text) if is_json else text
     return rest | {_STRUCTURED: value if key is None else {key: value}}

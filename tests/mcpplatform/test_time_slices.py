@@ -55,20 +55,26 @@ def test_no_piece_of_a_long_text_or_list_is_large():
 
 def test_building_many_objects_pauses_for_other_threads(sleeps):
     callbacks = list(gc.callbacks)
-    assert time_slices.run(build) == 300_000
+    assert time_slices.run(1, build) == 300_000
     assert len(sleeps) > 1 and max(sleeps) <= time_slices.LONGEST_PAUSE
     assert gc.callbacks == callbacks
 
 
 def test_it_does_not_pause_if_no_other_thread_has_work(sleeps):
     time_slices.time.process_time = time.thread_time
-    time_slices.run(build)
+    time_slices.run(1, build)
+    assert not sleeps
+
+
+def test_a_threads_earlier_work_is_no_reason_to_pause(sleeps):
+    build()
+    time_slices.encode("x" * 10_000)
     assert not sleeps
 
 
 def test_an_event_loop_never_pauses(sleeps):
     async def on_the_loop():
-        time_slices.run(build)
+        time_slices.run(1, build)
         time_slices.encode("x" * 20_000_000)
 
     asyncio.run(on_the_loop())
@@ -76,10 +82,10 @@ def test_an_event_loop_never_pauses(sleeps):
 
 
 def test_work_that_hangs_in_its_turn_does_not_stop_other_work(monkeypatch):
-    monkeypatch.setattr(time_slices, "TURN_TIMEOUT", 0.05)
+    monkeypatch.setattr(time_slices, "LONGEST_WAIT", 600)
     began, release = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as pool:
-        hung = pool.submit(time_slices.run, lambda: began.set() or release.wait(60))
+        hung = pool.submit(time_slices.run, 1, lambda: began.set() or release.wait(60))
         began.wait()
-        assert time_slices.run(build) and not hung.done()
+        assert time_slices.run(1, build) and not hung.done()
         release.set()

@@ -308,3 +308,32 @@ def test_full_collections_are_rare_only_while_a_heavy_request_is_served(shop, co
     client, usual = connect(), gc.get_threshold()[2]
     assert client.call("load", rows=[{}] * 6_000).value > usual
     assert client.call("load", rows=[]).value == usual
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("key", [None, "result"])
+def test_a_result_that_is_stored_once_keeps_every_digit(key):
+    text = '{"rates":[%s]}' % ",".join(["1.000000000000000001"] * 1000)  # noqa: UP031
+    value = wire.decode_exact(text)
+    result = {"content": [{"type": "text", "text": text}]}
+    result["structuredContent"] = {key: value} if key else value
+    packed = results.pack(result)
+    assert packed is not result and wire.encode(results.unpack(packed)) == wire.encode(result)
+
+
+@pytest.mark.once
+@pytest.mark.hosted
+def test_the_arguments_of_large_calls_that_wait_do_not_pile_up(shop, connect, monkeypatch):
+    monkeypatch.setattr("mcpplatform.apps.limits.capacity.MAX_UNCOLLECTED_BYTES", 3_000_000)
+
+    @shop.tool(confirm="Sure?")
+    def save(page: Page, n: int) -> None: ...
+
+    client = connect()
+    gc.disable()
+    try:
+        for n in range(20):
+            assert client.call("save", page={"text": "x" * 100_000}, n=n).questions
+        assert sum(type(each) is Page for each in gc.get_objects()) <= 6
+    finally:
+        gc.enable()
