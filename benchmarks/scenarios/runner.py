@@ -1,9 +1,12 @@
 """Calls through the platform to a runner, against peers that serve the same function."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from statistics import median
 
 from benchmarks import wrk
 from benchmarks.contest import alternate, compare, our_side
@@ -16,8 +19,19 @@ from benchmarks.servers import TOOLS, Server, private_postgres
 from tests.support.deployment import Deployment
 from tests.support.services import Postgres
 
+TIMED_IMPORT = """
+import time
+began = time.perf_counter()
+from mcpplatform import Context, Toolset
+print(time.perf_counter() - began)
+"""
+
 
 def run(options: Options, report: Report) -> None:
+    if OURS in options.servers:
+        command = [sys.executable, "-c", TIMED_IMPORT]
+        seconds = median(float(subprocess.check_output(command)) for _ in range(options.samples))
+        report.limit("importing the SDK", seconds, "s", at_most=0.3)
     with private_postgres() as postgres, _platform_and_runner(postgres) as server:
         assert server.worker
         if OURS in options.servers:

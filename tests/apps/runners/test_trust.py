@@ -18,6 +18,7 @@ from mcpplatform import Context, Handle, ToolError, Toolset
 from mcpplatform.apps.access.errors import InvalidChange
 from mcpplatform.apps.access.models import Grant, Team
 from mcpplatform.apps.approvals import policies
+from mcpplatform.apps.concurrency import thread_pool
 from mcpplatform.apps.database import encryption
 from mcpplatform.apps.runners import loader, manifests, pool, services
 from mcpplatform.apps.runs.models import Fault
@@ -262,6 +263,7 @@ def test_a_hosted_toolset_that_comes_later_cannot_take_a_runners_name(mcp, runne
     loader.mounts.load()
     assert mcp.client("sam", teams=["sales"]).call("shop_pay").text == "hosted"
     assert not Grant.objects.exists()
+    assert thread_pool.of_toolset(name).runs_tools  # Or its tools would be kept to one core.
 
 
 def test_a_runner_cannot_claim_names_without_end(runner, agent, monkeypatch):
