@@ -38,8 +38,13 @@ class Orders(BaseHTTPRequestHandler):
 
     def do_POST(self):
         order = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if order["sku"] == "unknown":
+            return self.send_error(404)
         self.server.got.append(order)
-        self.reply({"id": len(self.server.got)})
+        if order["sku"] == "crash":
+            self.send_error(500)
+        elif order["sku"] != "hang-up":
+            self.reply({"id": len(self.server.got)})
 
     def reply(self, body):
         self.send_response(200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401)
@@ -51,24 +56,44 @@ class Orders(BaseHTTPRequestHandler):
         pass
 
 
-def test_a_post_waits_for_approval_and_is_sent_once(mcp, tmp_path, monkeypatch):
+@pytest.fixture
+def ann(mcp):
+    mcp.user("bob", "payments:approver")
+    return mcp.client("ann", teams=["payments"])
+
+
+@pytest.fixture
+def service(ann, tmp_path, monkeypatch):
     python = environments.python_with("fastmcp[tasks]", CHECKOUT / "benchmarks" / "constraints.txt")
     (tmp_path / ".bridge").symlink_to(python.parents[1])
     (tmp_path / "bridge.py").write_text(*blocks("openapi.md", "py"))
     (tmp_path / "orders.yaml").write_text(*blocks("openapi.md", "yaml"))
-    ann = mcp.client("ann", teams=["payments"])
-    mcp.user("bob", "payments:approver")
     with listening(Orders) as service:
         monkeypatch.setenv("API_URL", f"http://{service.address}")
         monkeypatch.setenv("API_TOKEN", TOKEN)
         call_command("apply", "-f", str(tmp_path / "orders.yaml"))
+        yield service
 
-        order = ann.request("orders_create_order", sku="tea")
-        waiting = ann.resend(order, 2)
-        assert all(each.pending for each in waiting)
-        assert ann.call("orders_list_orders").value == {"orders": []}
 
-        mcp.approve(waiting[0], by="bob")
-        assert ann.result(waiting[0]).value == {"id": 1}
-        assert [each.value for each in ann.resend(order, 3)] == [{"id": 1}] * 3
-        assert service.got == [{"sku": "tea"}]
+def test_a_post_waits_for_approval_and_is_sent_once(mcp, ann, service):
+    order = ann.request("orders_create_order", sku="tea")
+    waiting = ann.resend(order, 2)
+    assert all(each.pending for each in waiting)
+    assert ann.call("orders_list_orders").value == {"orders": []}
+
+    mcp.approve(waiting[0], by="bob")
+    assert ann.result(waiting[0]).value == {"id": 1}
+    assert [each.value for each in ann.resend(order, 3)] == [{"id": 1}] * 3
+    assert service.got == [{"sku": "tea"}]
+
+
+def test_a_post_that_may_have_taken_effect_is_in_doubt_and_a_refusal_is_not(mcp, ann, service):
+    def approved(sku):
+        mcp.approve(waiting := ann.call("orders_create_order", sku=sku), by="bob")
+        return ann.result(waiting)
+
+    for sku in ("crash", "hang-up"):
+        assert approved(sku).in_doubt and ann.call("orders_create_order", sku=sku).in_doubt
+    refusal = approved("unknown")
+    assert refusal.is_error and not refusal.in_doubt and "404" in refusal.text
+    assert service.got == [{"sku": "crash"}, {"sku": "hang-up"}]
