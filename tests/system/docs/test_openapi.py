@@ -39,7 +39,8 @@ class Orders(BaseHTTPRequestHandler):
     def do_POST(self):
         order = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if order["sku"] == "unknown":
-            return self.send_error(404)
+            self.send_error(404)
+            return
         self.server.got.append(order)
         if order["sku"] == "crash":
             self.send_error(500)
