@@ -51,3 +51,13 @@ def test_its_source_distribution_builds_the_same_package(tmp_path):
     [archive] = tmp_path.iterdir()
     install(archive, tmp_path / "installed")
     assert files(tmp_path / "installed") == files(installed_sdk())
+
+
+def test_a_git_url_installs_the_same_package(tmp_path):
+    # A repository of the files as they are now, which may not be committed in the checkout.
+    git = ["git", f"--git-dir={tmp_path / 'origin'}", f"--work-tree={CHECKOUT}"]
+    git += ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "sdk", "mcpplatform"], ["commit", "--message=All"]):
+        subprocess.run([*git, *command], cwd=CHECKOUT, check=True)
+    install(f"git+{(tmp_path / 'origin').as_uri()}#subdirectory=sdk", tmp_path / "installed")
+    assert files(tmp_path / "installed") == files(installed_sdk())
