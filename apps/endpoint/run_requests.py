@@ -4,9 +4,10 @@ The work happens on one of the toolset's threads. The waiting holds no thread.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from django.conf import settings
@@ -25,6 +26,7 @@ from mcpplatform.apps.runs import admission, links, questions, selectors, transi
 from mcpplatform.apps.runs.leases import Lease
 from mcpplatform.apps.runs.models import IdempotencyKey, Run
 from mcpplatform.apps.runs.states import Awaiting, RunStatus
+from mcpplatform.authoring import ToolError
 from mcpplatform.backend import NEEDS_CONFIRMATION, Arguments, Digests
 from mcpplatform.protocol.errors import ProtocolError, unavailable
 from mcpplatform.protocol.replies import RAN_AT_KEY, REPEAT_KEY, RUN_KEY
@@ -50,6 +52,9 @@ _LONG_WAITS = (
     Awaiting.WORKER,
 )
 
+# Not the platform's own threads, since one busy toolset may have many calls waiting.
+_repeats = thread_pool.ThreadPool("repeats", 4)
+
 
 class RunRequest:
     def __init__(self, call: Call, arguments: Arguments | Digests) -> None:
@@ -65,9 +70,12 @@ class RunRequest:
         self._joined_by = ""  # The `KeySource`, if this call repeats an earlier one.
         self._short_hold: float | None = None
         self._problems: dict[str, str] = {}
+        self._is_queued = False  # Whether it waits for a thread to start or join a run on.
+        self._joining = threading.Lock()
 
     async def call(self) -> JsonObject:
         job = self._answer if self._call.request_state else self._start
+        self._is_queued = not self._call.request_state
         # Or a process that has fallen behind would work only for callers who have given up.
         is_droppable = self._is_late and self._channel.pauses_run and not self._call.request_state
         if is_droppable and self._channel.has_hung_up():
@@ -76,8 +84,8 @@ class RunRequest:
 
     async def repeat(self, key: IdempotencyKey) -> JsonObject:
         """For a call that has already joined the key's run."""
-        self._run_id, self._digests = key.run.id, self._digest()
-        self._joined_by, self._short_hold = key.source, REPEAT_HOLD
+        self._digests = self._digest()
+        self._join(key)
         return self._present(
             await self._until_ready(self._call.spec.toolset, partial(self._go_on, key.run))
         )
@@ -105,19 +113,15 @@ class RunRequest:
     def _start(self) -> Run:
         call, arguments = self._call, self._arguments
         assert isinstance(arguments, Arguments)
+        with self._joining:
+            self._is_queued = False
+        if self._run_id:
+            return self._go_on(self._look())
         _require_capabilities(call)
-        policy_cache.load_if_stale()
-        if (weight := self._channel.weight) < memory.HEAVY:
-            run = self._build(arguments)
-        else:
-            run = time_slices.run(weight // memory.OBJECT_WEIGHT, self._build, arguments)
-        own_key = arguments.key(call.fingerprint)
-        keys = admission.assign_keys(
-            run, call.spec, self._digests, own_key, call.keys, policy_cache.guards(call.tool)
-        )
+        run, keys = self._with_keys(new_runs.build)
         self._at_stake = run.id
         if key := admission.admit(run, keys, self._digests):
-            self._joined_by, self._short_hold = key.source, REPEAT_HOLD
+            self._join(key)
             return self._go_on(key.run)
         self._run_id = run.id
         if run.detached:
@@ -133,9 +137,35 @@ class RunRequest:
             run = self._go_on(receipt.run)
         return self._go_on(run)
 
-    def _build(self, arguments: Arguments) -> Run:
-        self._digests = self._digest()
-        return new_runs.build(self._call, arguments, self._digests, self._arrived_at)
+    def _join_if_repeat(self) -> None:
+        """For a call that is still queued. If this fails, `_start` does the same and says why."""
+        with self._joining, suppress(ToolError, *_OUT_OF_REACH):
+            if self._is_queued:
+                run, keys = self._with_keys(new_runs.draft)
+                if key := admission.join(run, keys, self._digests):
+                    self._join(key)
+
+    def _join(self, key: IdempotencyKey) -> None:
+        self._joined_by, self._short_hold = key.source, REPEAT_HOLD
+        self._run_id = key.run.id
+
+    def _with_keys(self, make: Callable[..., Run]) -> tuple[Run, list[IdempotencyKey]]:
+        call, arguments = self._call, self._arguments
+        assert isinstance(arguments, Arguments)
+
+        def new_run() -> Run:
+            self._digests = self._digest()
+            return make(call, arguments, self._digests, self._arrived_at)
+
+        policy_cache.load_if_stale()
+        if (weight := self._channel.weight) < memory.HEAVY:
+            run = new_run()
+        else:
+            run = time_slices.run(weight // memory.OBJECT_WEIGHT, new_run)
+        own_key, is_under_policy = arguments.key(call.fingerprint), policy_cache.guards(call.tool)
+        return run, admission.assign_keys(
+            run, call.spec, self._digests, own_key, call.keys, is_under_policy
+        )
 
     def _answer(self) -> Run:
         call = self._call
@@ -177,6 +207,8 @@ class RunRequest:
             if self._job.done() and (left := self._left_by_job()) and self._is_ready(left):
                 return left
             with ExitStack() as following:
+                if self._is_queued and self._call.spec.is_tool:
+                    self._look_for_earlier_run(following)
                 return await self._watch(following)
         except BaseException as error:
             if not self._job.done():
@@ -193,6 +225,18 @@ class RunRequest:
     def _submit(self, toolset: str, work: Callable[[], Run]) -> None:
         self._job = thread_pool.of_toolset(toolset).run(work)
         self._job.add_done_callback(lambda _: self._changed.set())
+
+    def _look_for_earlier_run(self, following: ExitStack) -> None:
+        """A retry that waited its turn could time out again and again, until it no longer joins."""
+
+        def wake(looking: "asyncio.Future[None]") -> None:
+            if not (looking.cancelled() or looking.exception()):
+                self._changed.set()
+
+        with suppress(ProtocolError):
+            looking = _repeats.run(self._join_if_repeat)
+            looking.add_done_callback(wake)
+            following.callback(looking.cancel)
 
     async def _watch(self, following: ExitStack) -> Run:
         topic = ""

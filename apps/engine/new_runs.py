@@ -23,13 +23,31 @@ def build(
     parent: Run | None = None,
 ) -> Run:
     """Build a run, without storing it. It is queued, or already claimed, which saves a write."""
+    spec, run = call.spec, draft(call, arguments, digests, arrived_at, parent)
+    run.gates = gates.demanded(call.tool, arguments, call) or None
+    if parent or (spec.in_background and all(gate.kind != CONFIRM for gate in spec.gates)):
+        run.status, run.detached = RunStatus.QUEUED, True
+        run.due_at = run.updated_at + transitions.WAKE_GRACE
+    else:
+        run.status, run.epoch, run.due_at = RunStatus.RUNNING, 1, run.updated_at + LEASE
+    return run
+
+
+def draft(
+    call: Call,
+    arguments: Arguments,
+    digests: Digests,
+    arrived_at: datetime,
+    parent: Run | None = None,
+) -> Run:
+    """Enough of a run to find the one that it repeats. This calls no code of the author's."""
     spec, caller, now = call.spec, call.caller, clock.now()
     if not sensitive.cache.is_loaded:
         sensitive.cache.refresh()
     inherited = parent.hidden_texts if parent else ()
     paths = sensitive.paths_of(spec)
     columns = argument_columns.of(arguments.given, arguments.resolved, paths, inherited)
-    run = statements.new_row(
+    return statements.new_row(
         Run,
         user_id=caller.user_id,
         client_id=caller.client_id,
@@ -45,15 +63,8 @@ def build(
         version=spec.version,
         queue=spec.queue or DEFAULT_QUEUE,
         fingerprint=spec.fingerprint,
-        gates=gates.demanded(call.tool, arguments, call) or None,
         digest=originals.keyed(digests.meant) if "sensitive" in columns else digests.meant,
         created_at=arrived_at,
         updated_at=now,
         **columns,
     )
-    if parent or (spec.in_background and all(gate.kind != CONFIRM for gate in spec.gates)):
-        run.status, run.detached = RunStatus.QUEUED, True
-        run.due_at = now + transitions.WAKE_GRACE
-    else:
-        run.status, run.epoch, run.due_at = RunStatus.RUNNING, 1, now + LEASE
-    return run

@@ -12,7 +12,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import Count, F
 
 from mcpplatform.apps.access import audit
-from mcpplatform.apps.database import clock, encryption, group_commit, statements
+from mcpplatform.apps.database import encryption, group_commit, statements
 from mcpplatform.apps.database.batcher import Batcher, Reader
 from mcpplatform.apps.database.connections import DATABASE_AWAY
 from mcpplatform.apps.database.fields import storable
@@ -140,7 +140,8 @@ def admit(run: Run, keys: Sequence[IdempotencyKey], digests: Digests) -> Idempot
 def join(run: Run, keys: Sequence[IdempotencyKey], digests: Digests) -> IdempotencyKey | None:
     """Like `admit`, but if no earlier run has this call, `run` is not stored."""
     repeat = _Repeat(run, digests)
-    holders = [key for key in _taken(keys, repeat) if _holds(key, repeat, key.run.delivered_at)]
+    taken = [key for key in _taken(keys, repeat) if not repeat.contradicts(key)]
+    holders = [key for key in taken if _holds(key, repeat, key.run.delivered_at)]
     return _join(repeat, keys, holders) if holders else None
 
 
@@ -232,7 +233,7 @@ def _load(slots: list[str]) -> list[IdempotencyKey]:
 
 def _holds(key: IdempotencyKey, repeat: _Repeat, delivered_at: datetime | None) -> bool:
     """Whether the key's run still stands for this call. The one place that has these rules."""
-    run, now = key.run, clock.now()
+    run, now = key.run, repeat.run.created_at  # However long the call has waited since it arrived.
     if run.finished_at is None:
         if run.status == RunStatus.IN_DOUBT and not _is_guarded(run):
             return now < run.updated_at + IN_DOUBT_WINDOW
@@ -250,7 +251,7 @@ def _holds(key: IdempotencyKey, repeat: _Repeat, delivered_at: datetime | None) 
         return True
     if not (repeat.has_caller_of(run) and repeat.has_arguments_of(key)):
         return False
-    if delivered_at is None or repeat.run.created_at < delivered_at:
+    if delivered_at is None or now < delivered_at:
         return (run.started or run.detached) and now < run.finished_at + retry_window(run)
     if _is_guarded(run) and not (run.took_effect or run.status == RunStatus.COMPLETED):
         return False
@@ -260,8 +261,10 @@ def _holds(key: IdempotencyKey, repeat: _Repeat, delivered_at: datetime | None) 
         return now < delivered_at + REPEAT_WINDOW
     if _is_guarded(run) and run.round and not run.took_effect:  # A person took the time.
         return False
-    was_slow = run.started and delivered_at - run.created_at >= SLOW_CALL
-    return (was_slow or run.broke_off) and now < run.finished_at + REPEAT_WINDOW
+    if run.broke_off or (run.started and run.finished_at - run.created_at >= SLOW_CALL):
+        return now < delivered_at + REPEAT_WINDOW
+    was_answered_late = run.started and delivered_at - run.created_at >= SLOW_CALL
+    return was_answered_late and now < run.finished_at + REPEAT_WINDOW
 
 
 def _is_guarded(run: Run) -> bool:

@@ -160,12 +160,59 @@ def test_a_plain_call_in_doubt_is_joined_for_a_day(mcp, client, done, hours, joi
 
 
 @pytest.mark.parametrize(("seconds", "joins"), [(3, False), (5, True)])
-def test_a_slow_call_is_joined_for_a_minute_after_its_end(mcp, client, done, seconds, joins):
+def test_a_slow_call_is_joined_for_a_minute_after_its_answer(mcp, client, done, seconds, joins):
     client.call("pay", seconds=seconds)
     mcp.move_clock(seconds=50)
     assert client.call("pay", seconds=seconds).repeated == joins
     mcp.move_clock(seconds=11)
     assert not client.call("pay", seconds=seconds).repeated
+
+
+@pytest.mark.parametrize("arguments", [{"seconds": 5}, {"fail": "reset"}])
+def test_that_minute_begins_with_the_answer_however_late_it_comes(mcp, client, done, arguments):
+    with mock.patch.object(delivery, "record"):
+        client.call("pay", **arguments)
+    for seconds in (120, 50):
+        mcp.move_clock(seconds=seconds)
+        assert client.call("pay", **arguments).repeated
+    mcp.move_clock(seconds=11)
+    assert not client.call("pay", **arguments).repeated
+
+
+def test_a_retry_that_arrives_in_that_minute_joins_however_long_it_is_held_up(client, done):
+    client.call("pay", seconds=5)
+    start = RunRequest._start
+
+    def held_up(request):
+        clock.move(90)
+        return start(request)
+
+    with mock.patch.object(RunRequest, "_start", held_up):
+        assert client.call("pay", seconds=5).repeated and done == [5]
+
+
+def test_a_retry_is_answered_while_every_thread_of_its_toolset_is_taken(mcp, configure, done, gate):
+    configure(MCP_THREADS=1)
+    crowded = Toolset("crowded")  # A pool is made once for each name.
+
+    @crowded.tool
+    def pay(amount: int) -> int:
+        done.append(amount)
+        assert amount == 1 or gate.wait(60)
+        return amount
+
+    client = mcp.serve(crowded).client()
+    with mock.patch.object(delivery, "record"):
+        finished = client.call("crowded_pay", amount=1)
+    running = client.start(client.request("crowded_pay", amount=2))
+    wait_until(lambda: done == [1, 2], "the only thread to be taken")
+    new = client.start(client.request("crowded_pay", amount=3))
+    retry = client.call("crowded_pay", amount=1)
+    assert (retry.value, retry.run_id, retry.repeated) == (1, finished.run_id, True)
+    assert client.call("crowded_pay", amount=2).pending
+    gate.set()
+    assert (running.result(60).value, new.result(60).value, done) == (2, 3, [1, 2, 3])
+    assert list(Run.objects.order_by("id").values_list("duplicates", flat=True)) == [1, 1, 0]
 
 
 @pytest.mark.parametrize(
