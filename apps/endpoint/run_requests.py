@@ -68,6 +68,7 @@ class RunRequest:
         self._run_id = ""  # Set once the run is stored and this request's answers are in.
         self._at_stake = ""  # Before that, the run which a write of this request may set going.
         self._joined_by = ""  # The `KeySource`, if this call repeats an earlier one.
+        self._ended: Run | None = None  # That one's run, if it was over by then.
         self._short_hold: float | None = None
         self._problems: dict[str, str] = {}
         self._is_queued = False  # Whether it waits for a thread to start or join a run on.
@@ -147,6 +148,7 @@ class RunRequest:
 
     def _join(self, key: IdempotencyKey) -> None:
         self._joined_by, self._short_hold = key.source, REPEAT_HOLD
+        self._ended = key.run if key.run.finished else None
         self._run_id = key.run.id
 
     def _with_keys(self, make: Callable[..., Run]) -> tuple[Run, list[IdempotencyKey]]:
@@ -240,7 +242,7 @@ class RunRequest:
 
     async def _watch(self, following: ExitStack) -> Run:
         topic = ""
-        while True:
+        while not self._ended:
             working = not self._job.done()
             if not working and (left := self._left_by_job()) and left.finished:
                 return left
@@ -261,6 +263,7 @@ class RunRequest:
                     self._submit(run.toolset, partial(self._go_on, run))
             seconds = self._deadline() - time.monotonic()
             await self._pause(min(POLL_INTERVAL, seconds) if seconds > 0 else POLL_INTERVAL)
+        return self._ended
 
     def _left_by_job(self) -> Run | None:
         """None if an outage cut the job short. Its run will be recovered, and so is awaited."""
