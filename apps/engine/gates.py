@@ -2,7 +2,7 @@
 
 A gate is a journal entry from when it is asked, so no deploy and no removal of a policy lifts it.
 Until its first step, a run also meets every gate that is stored on it, or that this process or a
-policy demands now.
+policy demands now. A step that was never sent, or was rolled back, does not count.
 """
 
 import logging
@@ -50,6 +50,8 @@ def pass_all(execution: Execution) -> None:
     raise_any_refusal(execution)
     for entry in journal.gates:
         execution.store.agree(entry.seen)
+    if run.started and not (run.took_effect or any(map(_is_work_done, journal.entries))):
+        execution.lease.write(started=False)
     gates = [] if run.started else [*stored(run), *spec.gates]
     if Gate(CONFIRM) in gates and all(entry.kind != Kind.CONFIRM for entry in journal.gates):
         _confirm(execution)
@@ -69,6 +71,13 @@ def raise_any_refusal(execution: Execution) -> None:
     gates = execution.journal.gates
     if refused := [e for e in gates if e.state != EntryState.DONE and e.renews is None]:
         raise waits.refusal_of_round(execution, refused)
+
+
+def _is_work_done(entry: Entry) -> bool:
+    """Whether this is a call of a tool, or a step that has ended and did more than look."""
+    is_edit = entry.kind == Kind.WORKSPACE and not entry.name.startswith("read ")
+    has_ended = entry.state in (EntryState.DONE, EntryState.FAILED)
+    return entry.kind == Kind.CALL or (has_ended and (is_edit or entry.kind in effects.STEPS))
 
 
 def _confirm(execution: Execution) -> None:

@@ -159,6 +159,26 @@ def test_a_new_gate_binds_a_workflow_that_has_only_asked_questions(mcp, deploy, 
     assert done == ["db"]
 
 
+@pytest.mark.hosted  # A runner's atomic step may have committed.
+@pytest.mark.parametrize(("cut", "is_asked"), [("first", True), ("second", False)])
+def test_a_new_gate_binds_a_run_whose_only_work_was_rolled_back(mcp, deploy, done, cut, is_asked):
+    def drop(flow: Workflow):
+        flow.atomic_step("first", done.append, "first")
+        flow.atomic_step("second", done.append, "second")
+
+    mcp.crash(before=cut)
+    take = executor.tool_to_take
+    with mock.patch.object(executor, "tool_to_take", lambda r: None if r.started else take(r)):
+        task = deploy(drop, task=True).call("drop")
+        wait_until(Run.objects.filter(started=True, status="queued").exists, "the crash")
+    deploy(drop, task=True, approval=Approval())
+    mcp.move_clock(minutes=1)
+    if is_asked:
+        assert done == []
+        mcp.approve(task)
+    assert done == ["first", "second"]
+
+
 def test_a_gate_that_no_process_has_any_more_is_still_asked(mcp, deploy, plain, done):
     asked = deploy(plain, confirm=True, approval=Approval()).call("drop", name="db")
     deploy(plain, confirm=True)

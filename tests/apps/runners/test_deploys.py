@@ -1,12 +1,15 @@
 """A runner restarts, dies, and ships new versions, while the platform goes on."""
 
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from django.test import override_settings
 
 from mcpplatform.apps.access.models import AuditEvent
+from mcpplatform.apps.approvals import policies
 from mcpplatform.apps.database import clock, encryption
+from mcpplatform.apps.engine import steps
 from mcpplatform.apps.runners import backend, services
 from mcpplatform.apps.runners.models import Replica
 from mcpplatform.apps.runs import cancellation
@@ -144,6 +147,33 @@ def test_old_beside_new_skips_no_gate_of_either(mcp, runner, agent, balancer, ga
     old.stop()
     runner.wait_for_replicas(1)
     assert agent.call("shop_pay", tag="b").pending == (gated == "new")
+
+
+@pytest.mark.parametrize(
+    ("options", "how"),
+    [("", "deploy"), ("idempotent=True,", "deploy"), ("", "policy")],
+)
+def test_a_new_gate_binds_a_run_whose_first_step_was_never_sent(mcp, runner, agent, options, how):
+    old, work = runner.start(tools(options)), steps.work
+
+    def after_the_runner_has_left(*args):
+        old.stop()
+        runner.wait_for_replicas(0)
+        return work(*args)
+
+    with (
+        mock.patch.object(steps, "work", after_the_runner_has_left),
+        override_settings(MCP_HOLD=timedelta(seconds=0.3)),
+    ):
+        pending = agent.call("shop_pay", tag="a")
+        wait_until(runner.row.waiting_runs().exists, "the run to wait for its runner")
+    if how == "policy":
+        policies.add("shop_pay", by=mcp.user("root", "payments:admin"))
+    runner.start(tools(options + "approval=Approval()" * (how == "deploy"), release="2"))
+    wait_until(lambda: runner.effects or Run.objects.get().awaiting == "approval", "the run")
+    assert runner.effects == []
+    mcp.approve(pending)
+    assert outcome(agent, pending).value == "2" and runner.effects == ["a"]
 
 
 def test_a_replica_of_earlier_code_that_comes_up_last_strands_no_run(mcp, runner, agent, balancer):
