@@ -35,8 +35,9 @@ GUARDED_UNDELIVERED_WINDOW = timedelta(hours=24)
 IN_DOUBT_WINDOW = timedelta(hours=24)
 # A model that did get the outcome may still repeat itself within the same turn.
 REPEAT_WINDOW = timedelta(seconds=60)
-# Clients give up after 5 s, some without saying so, and their timer starts before ours.
-SLOW_CALL = timedelta(seconds=4.75)
+# Clients give up after 5 s, some without saying so. Their timer also counts connecting and reading
+# the reply, which a busy host or one lost packet stretches to a second and more.
+SLOW_CALL = timedelta(seconds=3)
 # A delivery is recorded just after the reply, so the next call can arrive ahead of the record.
 DELIVERY_LAG = 0.5
 DELIVERY_POLL = 0.005

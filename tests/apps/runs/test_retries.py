@@ -159,7 +159,7 @@ def test_a_plain_call_in_doubt_is_joined_for_a_day(mcp, client, done, hours, joi
     assert client.call("pay").in_doubt == joins and len(done) == (1 if joins else 2)
 
 
-@pytest.mark.parametrize(("seconds", "joins"), [(3, False), (5, True)])
+@pytest.mark.parametrize(("seconds", "joins"), [(1, False), (3, True), (5, True)])
 def test_a_slow_call_is_joined_for_a_minute_after_its_answer(mcp, client, done, seconds, joins):
     client.call("pay", seconds=seconds)
     mcp.move_clock(seconds=50)
