@@ -33,7 +33,8 @@ class Protocol(HttpToolsProtocol):
     # What the last look at the connection found unfinished.
     _uploading: object = None
     _unsent = 0
-    _last_arrival = math.inf
+    _is_lost = False
+    _last_arrival = math.inf  # Kept for when the socket can no longer be asked.
     _has_peer_closed = False  # The kernel knows that before the event loop has read as far.
     _usual: tuple[object, bytes] = (None, b"")  # The headers of every answer, and as they are sent.
 
@@ -50,12 +51,11 @@ class Protocol(HttpToolsProtocol):
         self._answered_at = time.monotonic()
         self._look()
 
-    def eof_received(self) -> None:
-        """The socket is about to be closed, and a request on it may not have been served yet."""
-        if sys.platform == "linux":
-            self._last_arrival = time.monotonic() - self._since_arrival()
-
     def connection_lost(self, exc: Exception | None) -> None:
+        """The socket is about to be closed, and a request on it may not have been served yet."""
+        if sys.platform == "linux" and self.cycle and not self.cycle.response_complete:
+            self._last_arrival = time.monotonic() - self._since_arrival()
+        self._is_lost = True
         super().connection_lost(exc)
         self._timer.cancel()
 
@@ -115,7 +115,7 @@ class Protocol(HttpToolsProtocol):
     def _since_arrival(self) -> float:
         """Seconds since the kernel received the request, which is before this process read it."""
         connection = self.transport.get_extra_info("socket")
-        if self.transport.is_closing() or connection.family == socket.AF_UNIX:
+        if self._is_lost or connection.family == socket.AF_UNIX:
             return time.monotonic() - self._last_arrival
         info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         state, milliseconds = _TCP_INFO.unpack(info)
