@@ -19,8 +19,8 @@ from mcpplatform.apps.database.fields import storable
 from mcpplatform.apps.database.statements import Exists, Statement
 from mcpplatform.apps.limits.quotas import Quota
 from mcpplatform.apps.runs import originals, selectors, sensitive_keys, transitions, usage
-from mcpplatform.apps.runs.models import IdempotencyKey, Run
-from mcpplatform.apps.runs.states import KeySource, RunStatus
+from mcpplatform.apps.runs.models import Entry, IdempotencyKey, Run
+from mcpplatform.apps.runs.states import EntryState, KeySource, RunStatus
 from mcpplatform.apps.traffic.signals import Health
 from mcpplatform.authoring import ToolError
 from mcpplatform.backend import Digests, ToolSpec
@@ -255,7 +255,7 @@ def _holds(key: IdempotencyKey, repeat: _Repeat, delivered_at: datetime | None) 
     if delivered_at is None or now < delivered_at:
         return (run.started or run.detached) and now < run.finished_at + retry_window(run)
     if _is_guarded(run) and not (run.took_effect or run.status == RunStatus.COMPLETED):
-        return False
+        return now < delivered_at + REPEAT_WINDOW and _was_rejected(run)
     if run.took_effect and run.due_at and now < run.due_at:  # Half done, and can still go on.
         return True
     if _is_guarded(run) and run.took_effect and not key.expires_at:
@@ -270,6 +270,16 @@ def _holds(key: IdempotencyKey, repeat: _Repeat, delivered_at: datetime | None) 
 
 def _is_guarded(run: Run) -> bool:
     return run.guarded or run.round > 0
+
+
+def _was_rejected(run: Run) -> bool:
+    """Whether an approver said no to it, or to a tool that it called. A retry gets that answer."""
+    run_ids = [run.id] if run.status == RunStatus.FAILED else []
+    while run_ids:
+        if Entry.objects.filter(run__in=run_ids, state=EntryState.REJECTED).exists():
+            return True
+        run_ids = list(Run.objects.filter(parent__in=run_ids).values_list("id", flat=True))
+    return False
 
 
 def _release(key: IdempotencyKey) -> None:

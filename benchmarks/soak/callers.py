@@ -86,7 +86,6 @@ class Job:
         self.in_runner = self.tool.startswith(f"{RUNNER}_")
         self.keyless = self._random.random() < SENDS_NO_KEY
         self.told: str | None = None  # The result's text, IN_DOUBT, or an unexpected reply.
-        self.unread = 0  # Calls to which a reply may have been written that it did not act on.
         self.first_sent: dict[str, float] = {}  # When each version could first get the call.
         self._capabilities = self._random.choice([TASKS, ELICITATION])
         self._timeout = self._random.choice([SHORT_TIMEOUT, LONG_TIMEOUT])
@@ -143,10 +142,7 @@ class Job:
             copies = 2 if self._random.random() < SENDS_TWICE and not self._anonymous else 1
             self._traffic.repeats += copies - 1
             replies = await asyncio.gather(*(self._send(method, params) for _ in range(copies)))
-            answered = [reply for reply in replies if reply]
-            if params.get("name") == self.tool:
-                self.unread += copies - bool(answered)
-            if answered:
+            if answered := [reply for reply in replies if reply]:
                 return min(answered, key=lambda reply: "result" in reply)  # Hides no error.
             self._traffic.repeats += 1
             await asyncio.sleep(self._random.uniform(0, pause))

@@ -145,9 +145,7 @@ def _is_allowed(effect: Json, job: Job, decided: list[Decision]) -> bool:
 def _is_consistent(job: Job, statuses: list[str], missing: set[str], rejected: bool) -> bool:
     tool = TOOLS[job.tool]
     if rejected:
-        # A rejection frees the key, so a client that missed the reply asks the approver again.
-        is_counted = tool.runs <= len(statuses) <= tool.runs * (1 + job.unread)
-        return is_counted and "completed" not in statuses and REASON in str(job.told)
+        return len(statuses) == tool.runs and REASON in str(job.told)
     if tool.fails:
         return statuses == ["failed"] and str(job.told).startswith(job.tag)
     if statuses == ["completed"] * tool.runs:

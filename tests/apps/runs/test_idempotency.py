@@ -176,6 +176,34 @@ def test_a_repeated_gated_call_joins_until_a_minute_after_delivery(mcp, client, 
     assert client.call("refund", amount=5).accept().value == 2
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("name", ["pay", "pay_through"])
+def test_a_retry_gets_the_rejection_for_a_minute_though_the_gate_is_gone(mcp, done, name, key):
+    def pay() -> None:
+        done.append(1)
+
+    def pay_through(flow: Workflow) -> None:
+        flow.call("pay", "pay")
+
+    def deploy(**gate):
+        shop = Toolset("shop", prefix="")
+        shop.tool(pay, **gate)
+        shop.tool(pay_through)
+        return mcp.serve(shop).client()
+
+    def call(client):
+        return client.send(client.request(name).with_key(key) if key else client.request(name))
+
+    client = deploy(approval=Approval())
+    mcp.reject(call(client), reason="Not now")
+    assert "Not now" in call(client).text
+    client = deploy()
+    mcp.move_clock(seconds=50)
+    assert "Not now" in call(client).text and done == []
+    mcp.move_clock(seconds=11)
+    assert not call(client).is_error and done == [1]
+
+
 @pytest.mark.parametrize(("hours", "joins"), [(23, True), (25, False)])
 def test_an_undelivered_result_is_joined_for_a_day(mcp, client, done, hours, joins):
     mcp.approve(client.call("wire", amount=5))

@@ -27,13 +27,10 @@ BEFORE, AFTER = NOW - 86_400, NOW + 86_400
 SEEN = {"tag": "job"}
 
 
-def findings(
-    folder, *, tool="once", status="completed", told="job", sent=None, decided=(), unread=0
-):
+def findings(folder, *, tool="once", status="completed", told="job", sent=None, decided=()):
     runs = [(json.dumps(SEEN), each) for each in (status or "").split()]
     site = SimpleNamespace(ledger=Ledger(folder), sql=lambda q: [] if "booked" in q else runs)
     job = SimpleNamespace(tag="job", tool=tool, told=told, keyless=True, first_sent=sent or {})
-    job.unread = unread
     verdict = judge(site, [job], {"job": list(decided)})
     return [name for name in FINDINGS if getattr(verdict, name)]
 
@@ -79,21 +76,10 @@ def test_an_effect_needs_an_earlier_approval_of_its_arguments_once_version_2_has
     assert findings(tmp_path, tool="newly_gated", sent=sent, decided=decided) == found
 
 
-@pytest.mark.parametrize(
-    ("status", "told", "unread", "found"),
-    [
-        ("failed", REASON, 0, []),
-        ("failed", "job", 0, ["wrong"]),
-        ("failed failed", REASON, 0, ["wrong"]),
-        ("failed failed", REASON, 1, []),
-        ("failed completed", REASON, 1, ["wrong"]),
-    ],
-)
-def test_a_rejected_caller_is_told_and_asks_again_only_if_it_missed_a_reply(
-    tmp_path, status, told, unread, found
-):
-    about = {"status": status, "told": told, "decided": [Decision(False, SEEN, BEFORE)]}
-    assert findings(tmp_path, tool="newly_gated", unread=unread, **about) == found
+@pytest.mark.parametrize(("told", "found"), [(f"Rejected: {REASON}", []), ("job", ["wrong"])])
+def test_a_rejected_call_is_not_lost_but_its_caller_must_be_told(tmp_path, told, found):
+    decided = [Decision(False, SEEN, BEFORE)]
+    assert findings(tmp_path, tool="newly_gated", told=told, decided=decided) == found
 
 
 MAPPED, UNDONE = TOOLS["mapping"].steps, ("atomic", "undo/atomic", "undo/idempotent")
