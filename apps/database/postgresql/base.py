@@ -39,7 +39,12 @@ class Cursor(utils.CursorWrapper):
         return super()._execute(sql, *rest)  # type: ignore[misc]
 
     def close(self) -> None:
-        self.cursor.close()
+        try:
+            self.cursor.close()
+        except psycopg.Error:  # Django does not wrap this one, so it would not count as an outage.
+            if not self.cursor.connection.closed:
+                raise
+            self.db.errors_occurred = True  # The cursor has gone with its connection.
         if self in self.db.open_cursors:
             self.db.open_cursors.remove(self)
             self.db.release_if_crowded()

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.once
 
 TOOLS = """
 import weakref
+import psycopg
 from django.db import DatabaseError, connection, transaction
 from mcpplatform import Toolset, Workflow
 
@@ -66,6 +67,17 @@ def frees_cursor() -> bool:
     return left() is None
 
 @db.tool(read_only=True)
+def read_then_cut(url: str) -> int:
+    cursor = connection.chunked_cursor()
+    cursor.execute("SELECT generate_series(1, 3)")
+    found = cursor.fetchall()
+    with psycopg.connect(url) as other:
+        own = connection.connection.info.backend_pid
+        other.execute("SELECT pg_terminate_backend(%s, 30000)", [own])
+    cursor.close()
+    return len(found)
+
+@db.tool(read_only=True)
 def refusal(query: str) -> str:
     try:
         with transaction.atomic(), connection.cursor() as cursor:
@@ -101,6 +113,12 @@ def test_calls_share_connections_which_close_once_they_rest(site):
             return not database.execute(query, [backends[-1]]).fetchone()
 
     wait_until(are_closed, "the idle connection to close")
+
+
+def test_losing_the_connection_as_a_cursor_is_closed_is_no_internal_error(site):
+    url, call = site
+    assert call("read_then_cut", url=url) == 3
+    assert call()[1] == 0
 
 
 def test_a_connection_left_in_a_transaction_is_not_passed_on(site):
