@@ -171,7 +171,7 @@ def test_a_new_gate_binds_a_run_whose_only_work_was_rolled_back(mcp, deploy, don
     with mock.patch.object(executor, "tool_to_take", lambda r: None if r.started else take(r)):
         task = deploy(drop, task=True).call("drop")
         wait_until(Run.objects.filter(started=True, status="queued").exists, "the crash")
-    deploy(drop, task=True, approval=Approval())
+        deploy(drop, task=True, approval=Approval())
     mcp.move_clock(minutes=1)
     if is_asked:
         assert done == []
