@@ -76,7 +76,7 @@ def raise_any_refusal(execution: Execution) -> None:
 def _is_work_done(entry: Entry) -> bool:
     """Whether this is a call of a tool, or a step that has ended and did more than look."""
     is_edit = entry.kind == Kind.WORKSPACE and not entry.name.startswith("read ")
-    has_ended = entry.state in (EntryState.DONE, EntryState.FAILED)
+    has_ended = entry.state in effects.ENDED
     return entry.kind == Kind.CALL or (has_ended and (is_edit or entry.kind in effects.STEPS))
 
 
@@ -178,7 +178,7 @@ def _request(
 
 
 def _is_finished_body(entry: Entry) -> bool:
-    return entry.name == effects.BODY and entry.state in (EntryState.DONE, EntryState.FAILED)
+    return entry.name == effects.BODY and entry.state in effects.ENDED
 
 
 def _message(execution: Execution, paths: Sequence[str] = ()) -> str:

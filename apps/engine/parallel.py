@@ -39,8 +39,6 @@ LONGEST_PAUSE_IN_PLACE = timedelta(seconds=10)
 TICK = 0.05
 MAX_ITEM_SHOWN = 200
 
-_ENDED = (EntryState.DONE, EntryState.FAILED)
-
 
 def perform(execution: Execution, group: Parallel) -> list[StepOutcome]:
     journal, steps = execution.journal, group.steps
@@ -53,9 +51,9 @@ def perform(execution: Execution, group: Parallel) -> list[StepOutcome]:
             if not journal.upcoming or journal.upcoming.part_of != header.position:
                 break
             entries.append(journal.next_entry(step.kind, step.name, step.inputs)[0])
-        if header.state not in _ENDED:
+        if header.state not in effects.ENDED:
             # With only its header left to end, nothing may keep it from a following `on_failure`.
-            if is_new or sum(entry.state in _ENDED for entry in entries) < len(steps):
+            if is_new or sum(entry.state in effects.ENDED for entry in entries) < len(steps):
                 execution.before_new_work()
             header.request = {"count": len(steps), "schemas": group.schemas}
             _Group(execution, header, steps, entries, group.keep_going).run(group.concurrency)
@@ -95,7 +93,7 @@ class _Group:
         self._again = [
             _Attempt(step, entry)
             for step, entry in zip(steps, entries, strict=False)
-            if entry.state not in _ENDED
+            if entry.state not in effects.ENDED
         ]
         self._ended = len(entries) - len(self._again)
         self._has_failure = any(entry.state == EntryState.FAILED for entry in entries)
@@ -126,7 +124,9 @@ class _Group:
         except (LeaseLost, *connections.DATABASE_AWAY):
             while self._running:
                 self._collect()
-            execution.lease.unsaved = [e for e in self._unsaved.values() if e.state in _ENDED]
+            execution.lease.unsaved = [
+                e for e in self._unsaved.values() if e.state in effects.ENDED
+            ]
             raise
         self._end()
 
@@ -236,7 +236,7 @@ class _Group:
             single.fail(execution, entry, result)
         else:
             self._follow(attempt, single.judge(execution, step, entry, result, may_doubt=True))
-        self._ended += entry.state in _ENDED
+        self._ended += entry.state in effects.ENDED
         self._has_failure |= entry.state == EntryState.FAILED
         may_have_acted = effects.broke_off(entry) and entry.attempt > 0
         is_doubted = bool(self._doubts) and self._doubts[-1][0] is entry

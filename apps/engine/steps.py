@@ -55,7 +55,7 @@ def perform(execution: Execution, step: Step, *, is_body: bool = False) -> StepO
     name = f"{step.name}{journal.position}" if step.is_numbered else step.name
     with execution.busy(name):
         entry, is_new = journal.next_entry(step.kind, name, step.inputs)
-        if entry.state not in (EntryState.DONE, EntryState.FAILED):
+        if entry.state not in effects.ENDED:
             entry.request = step.schema
             attempt(execution, step, entry, is_new=is_new, is_body=is_body)
         if step.kind not in ("workspace", "llm"):

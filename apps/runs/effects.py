@@ -16,6 +16,7 @@ MAX_NAMED = 20
 MAY_HAVE_COMMITTED = "may_have_committed"
 MAY_HAVE_ACTED = "It may have taken effect, so check before calling it again."
 STEPS = (Kind.STEP, Kind.IDEMPOTENT_STEP, Kind.ATOMIC_STEP)
+ENDED = (EntryState.DONE, EntryState.FAILED)  # The states of a step that has an outcome.
 
 
 def ending(run: Run, message: str) -> JsonObject:

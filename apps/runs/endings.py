@@ -67,7 +67,7 @@ def _is_open_wait(entry: Entry) -> bool:
 def _may_register_more(run: Run, entries: Sequence[Entry]) -> bool:
     """Whether it may have stopped between a step and the `on_failure` that follows that step."""
     own = [entry for entry in entries if not entry.is_gate]
-    if not (own and run.took_effect and own[-1].state in (EntryState.DONE, EntryState.FAILED)):
+    if not (own and run.took_effect and own[-1].state in effects.ENDED):
         return False
     tool = registry.current().at_version(run.method, run.name, run.version)
     is_authors_workflow = bool(tool and tool.spec.is_workflow and tool.spec.names_steps)
